@@ -1,0 +1,82 @@
+//! What is wrong with a config, where, and how to fix it.
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// Enough for any config a person wrote; bounds the output for a file that is not one.
+const MOST_DIAGNOSTICS: usize = 100;
+const LONGEST_QUOTE: usize = 80;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Diagnostic {
+    pub message: String,
+    pub help: String,
+    /// Counted from 1 in the file as given. Absent when no one line is at fault.
+    pub line: Option<usize>,
+}
+
+impl Diagnostic {
+    pub fn new(line: Option<usize>, message: impl Into<String>, help: impl Into<String>) -> Self {
+        Self { message: message.into(), help: help.into(), line }
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(line) = self.line {
+            write!(f, "line {line}: ")?;
+        }
+        write!(f, "{}; {}", self.message, self.help)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    pub errors: Vec<Diagnostic>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+impl Report {
+    pub fn error(&mut self, diagnostic: Diagnostic) {
+        insert_by_line(&mut self.errors, diagnostic);
+    }
+
+    pub fn warn(&mut self, diagnostic: Diagnostic) {
+        insert_by_line(&mut self.warnings, diagnostic);
+    }
+
+    pub fn merge(&mut self, other: Report) {
+        other.errors.into_iter().for_each(|error| self.error(error));
+        other.warnings.into_iter().for_each(|warning| self.warn(warning));
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.errors.len() >= MOST_DIAGNOSTICS
+    }
+}
+
+fn insert_by_line(list: &mut Vec<Diagnostic>, diagnostic: Diagnostic) {
+    if list.len() < MOST_DIAGNOSTICS && !list.contains(&diagnostic) {
+        let position = list.partition_point(|earlier| earlier.line <= diagnostic.line);
+        list.insert(position, diagnostic);
+    }
+}
+
+/// Escapes whatever a terminal would act on or hide, so that outside text stays text.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        let invisible = matches!(c, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}');
+        if c.is_control() || invisible { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    shown
+}
+
+/// Outside text, ready to stand in a message: printable, short and in backticks.
+pub fn quote(text: &str) -> String {
+    match text.char_indices().nth(LONGEST_QUOTE) {
+        Some((end, _)) => format!("`{}…`", printable(&text[..end])),
+        None => format!("`{}`", printable(text)),
+    }
+}

@@ -1,0 +1,52 @@
+//! NVIDIA's `version: v1` config and the `gpuslice` block: text in; a typed config or diagnostics out.
+//!
+//! [`Raw::read`] is the only I/O. [`Source::new`] finds the profiles in what was read,
+//! [`Source::select`] picks one, and [`parse`] turns it into a [`Config`].
+
+mod check;
+mod diagnostic;
+mod model;
+mod overrides;
+mod raw;
+mod scalar;
+mod schema;
+mod shape;
+mod source;
+mod suggest;
+mod text;
+mod typed;
+mod yaml;
+
+pub use diagnostic::{Diagnostic, Report, printable, quote};
+pub use model::*;
+pub use overrides::{Override, Overrides};
+pub use raw::Raw;
+pub use schema::json_schema;
+pub use source::{Fallback, Profile, Selection, Source};
+pub use suggest::closest;
+
+/// What could be read of a profile. The config may be applied only if the report has no errors;
+/// it is returned regardless, so that mistakes which depend on hardware show in the same run.
+#[derive(Debug)]
+pub struct Parsed {
+    pub config: Config,
+    pub report: Report,
+    /// False if a sharing rule or a GPU pattern was too broken to keep.
+    pub has_every_rule: bool,
+}
+
+/// Reads one profile, with flags and variables taking precedence over it.
+pub fn parse(profile: &Profile, overrides: &Overrides) -> Parsed {
+    let mut report = Report::default();
+    let mut tree = match profile.document() {
+        Ok(Some(document)) => check::check(&document, &shape::CONFIG, "", &mut report),
+        Ok(None) => check::Checked::empty(),
+        Err(problem) => {
+            report.error(problem);
+            return Parsed { config: Config::default(), report, has_every_rule: false };
+        }
+    };
+    overrides.apply(&mut tree, &mut report);
+    let (config, has_every_rule) = typed::build(&tree, &mut report);
+    Parsed { config, report, has_every_rule }
+}

@@ -1,0 +1,92 @@
+//! Flags and variables, which take precedence over the file.
+
+use std::collections::BTreeMap;
+
+use crate::check::{Checked, Value, check};
+use crate::diagnostic::{Diagnostic, Report};
+use crate::model::DEFAULT_RESOURCE;
+use crate::shape::{CONFIG, Shape};
+use crate::yaml::{self, Node};
+
+#[derive(Clone, Debug)]
+pub struct Override {
+    /// The config key, such as `flags.migStrategy`.
+    pub path: &'static str,
+    /// Commas separate the items of a list.
+    pub value: String,
+    /// The flag or variable, as messages should name it.
+    pub origin: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub settings: Vec<Override>,
+    /// Replaces the file's rules with one for every `nvidia.com/gpu`.
+    pub replicas: Option<u32>,
+}
+
+impl Overrides {
+    pub(crate) fn apply(&self, tree: &mut Checked, report: &mut Report) {
+        for Override { path, value, origin } in &self.settings {
+            let Some(shape) = CONFIG.at(path) else { continue };
+            let mut problems = Report::default();
+            let checked = check(&as_node(value, shape), shape, origin, &mut problems);
+            problems
+                .errors
+                .into_iter()
+                .for_each(|error| report.error(Diagnostic { line: None, ..error }));
+            set(tree, path, without_lines(checked), origin, report);
+        }
+        if let Some(replicas) = self.replicas {
+            let unlined = |value| Checked { value, line: None };
+            let rule = BTreeMap::from([
+                ("name", unlined(Value::Text(DEFAULT_RESOURCE.into()))),
+                ("replicas", unlined(Value::Count(replicas))),
+            ]);
+            let rules = unlined(Value::List(vec![unlined(Value::Map(rule))]));
+            set(tree, "sharing.timeSlicing.resources", rules, "--replicas", report);
+        }
+    }
+}
+
+fn as_node(value: &str, shape: &Shape) -> Node {
+    let scalar = |text: &str| Node {
+        value: yaml::Value::Scalar { text: text.into(), verbatim: false },
+        line: 0,
+    };
+    match (shape, value) {
+        (Shape::List(_) | Shape::OneOrMany(_), _) => {
+            Node { value: yaml::Value::List(value.split(',').map(scalar).collect()), line: 0 }
+        }
+        // Go's spellings, which NVIDIA's flags accept.
+        (Shape::Bool, "1" | "t" | "T") => scalar("true"),
+        (Shape::Bool, "0" | "f" | "F") => scalar("false"),
+        _ => scalar(value),
+    }
+}
+
+fn without_lines(checked: Checked) -> Checked {
+    let value = match checked.value {
+        Value::List(items) => Value::List(items.into_iter().map(without_lines).collect()),
+        other => other,
+    };
+    Checked { value, line: None }
+}
+
+fn set(tree: &mut Checked, path: &'static str, new: Checked, origin: &str, report: &mut Report) {
+    if let Some(old) = tree.at(path).filter(|old| **old != new) {
+        let message = format!("`{path}` is overridden by {origin}");
+        report.warn(Diagnostic::new(
+            old.line,
+            message,
+            "flags and variables take precedence over the file",
+        ));
+    }
+    let place = path.split('.').try_fold(tree, |parent, key| match &mut parent.value {
+        Value::Map(fields) => Some(fields.entry(key).or_insert_with(Checked::empty)),
+        _ => None,
+    });
+    if let Some(place) = place {
+        *place = new;
+    }
+}

@@ -1,0 +1,47 @@
+//! The config's JSON Schema, in the one spelling that editors should offer.
+
+use serde_json::{Map, Value, json};
+
+use crate::shape::{CONFIG, Shape};
+
+pub fn json_schema() -> Value {
+    let mut schema = describe(&CONFIG);
+    schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
+    schema["title"] = json!("gpuslice config");
+    schema
+}
+
+fn describe(shape: &Shape) -> Value {
+    match shape {
+        Shape::Bool => json!({"type": "boolean"}),
+        Shape::Text => json!({"type": "string"}),
+        Shape::AbsolutePath => json!({"type": "string", "pattern": "^(/|$)"}),
+        Shape::Choice(choices) => json!({"enum": choices}),
+        Shape::Count { least } => json!({"type": "integer", "minimum": least}),
+        Shape::ResourceName => json!({
+            "type": "string",
+            "maxLength": crate::LONGEST_RESOURCE_NAME,
+            "pattern": r"^(nvidia\.com/)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$",
+        }),
+        Shape::Devices => json!({"anyOf": [
+            {"const": "all"},
+            {"type": "integer", "minimum": 1},
+            {"type": "array", "minItems": 1, "items": {"type": ["integer", "string"]}},
+        ]}),
+        Shape::List(item) => json!({"type": "array", "items": describe(item)}),
+        Shape::OneOrMany(item) => {
+            json!({"anyOf": [describe(item), {"type": "array", "minItems": 1, "items": describe(item)}]})
+        }
+        Shape::Map(fields) => {
+            let mut properties = Map::new();
+            for field in *fields {
+                let mut property = describe(&field.shape);
+                property["description"] = json!(field.about);
+                properties.insert(field.key.into(), property);
+            }
+            let required: Vec<_> =
+                fields.iter().filter(|field| field.required).map(|field| field.key).collect();
+            json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false})
+        }
+    }
+}

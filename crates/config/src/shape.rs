@@ -1,0 +1,167 @@
+//! Every key a config may have. Checking, suggestions and the JSON Schema all read this table.
+
+use Shape::*;
+
+#[derive(Debug)]
+pub enum Shape {
+    Bool,
+    Text,
+    AbsolutePath,
+    Choice(&'static [&'static str]),
+    Count {
+        least: u32,
+    },
+    ResourceName,
+    /// `all`, a count, or a list of indices and UUIDs.
+    Devices,
+    List(&'static Shape),
+    OneOrMany(&'static Shape),
+    Map(&'static [Field]),
+}
+
+#[derive(Debug)]
+pub struct Field {
+    pub key: &'static str,
+    pub shape: Shape,
+    pub required: bool,
+    pub about: &'static str,
+}
+
+const fn optional(key: &'static str, shape: Shape, about: &'static str) -> Field {
+    Field { key, shape, required: false, about }
+}
+
+const fn required(key: &'static str, shape: Shape, about: &'static str) -> Field {
+    Field { key, shape, required: true, about }
+}
+
+/// Spellings that fold to the same text are the same key or choice.
+pub fn fold(word: &str) -> String {
+    word.chars().filter(|c| !matches!(c, '-' | '_')).map(|c| c.to_ascii_lowercase()).collect()
+}
+
+impl Shape {
+    /// The keys directly below, looking through lists.
+    pub fn fields(&self) -> &'static [Field] {
+        match self {
+            Map(fields) => fields,
+            List(item) => item.fields(),
+            _ => &[],
+        }
+    }
+
+    pub fn at(&self, dotted_path: &str) -> Option<&Shape> {
+        dotted_path.split('.').try_fold(self, |shape, key| {
+            shape.fields().iter().find(|field| field.key == key).map(|field| &field.shape)
+        })
+    }
+}
+
+pub static CONFIG: Shape = Map(&[
+    optional("version", Choice(&["v1"]), "The version of the format."),
+    optional("flags", FLAGS, "Settings that flags and variables can override."),
+    optional("resources", RESOURCES, "Resource names by model."),
+    optional("sharing", SHARING, "How devices are shared. Without it they are not."),
+    optional("imex", IMEX, "IMEX channels. Not supported yet."),
+    optional("gpuslice", GPUSLICE, "Settings that NVIDIA's plugin ignores."),
+]);
+
+const FLAGS: Shape = Map(&[
+    optional("migStrategy", Choice(&["none", "single", "mixed"]), "How MIG instances are offered."),
+    optional("failOnInitError", Bool, "Exit when NVML cannot start, rather than wait for it."),
+    optional("nvidiaDriverRoot", AbsolutePath, "The root of the driver's files on the host."),
+    optional(
+        "nvidiaDevRoot",
+        AbsolutePath,
+        "The root of /dev on the host; the driver root by default.",
+    ),
+    optional("gdrcopyEnabled", Bool, "Set NVIDIA_GDRCOPY=enabled in containers."),
+    optional("gdsEnabled", Bool, "Set NVIDIA_GDS=enabled in containers."),
+    optional("mofedEnabled", Bool, "Set NVIDIA_MOFED=enabled in containers."),
+    optional("mpsRoot", AbsolutePath, "Used only with MPS."),
+    optional("useNodeFeatureAPI", Bool, "No effect: labels go straight to the Node."),
+    optional("deviceDiscoveryStrategy", Choice(&["auto", "nvml", "tegra"]), "How GPUs are found."),
+    optional("plugin", PLUGIN, "How devices are handed to containers."),
+    optional("gfd", GFD, "Node labels."),
+]);
+
+const LIST_STRATEGY: Shape = Choice(&["envvar", "volume-mounts", "cdi-annotations", "cdi-cri"]);
+
+const PLUGIN: Shape = Map(&[
+    optional("passDeviceSpecs", Bool, "Also pass the /dev nodes, as the static CPU manager needs."),
+    optional(
+        "deviceListStrategy",
+        OneOrMany(&LIST_STRATEGY),
+        "How the runtime learns a container's GPUs.",
+    ),
+    optional("deviceIDStrategy", Choice(&["uuid", "index"]), "How GPUs are named to the runtime."),
+    optional(
+        "sharedDevicesAllocationPolicy",
+        Choice(&["distributed", "packed"]),
+        "Prefer the emptiest GPU, or the fullest.",
+    ),
+    optional("cdiAnnotationPrefix", Text, "Used only with CDI."),
+    optional("nvidiaCTKPath", Text, "Used only with CDI."),
+    optional(
+        "containerDriverRoot",
+        AbsolutePath,
+        "Where the driver root is mounted in the agent's container.",
+    ),
+]);
+
+const GFD: Shape = Map(&[
+    optional("noTimestamp", Bool, "Leave out the nvidia.com/gfd.timestamp label."),
+    optional("machineTypeFile", AbsolutePath, "The file that gives nvidia.com/gpu.machine."),
+    optional("oneshot", Bool, "No effect: labels follow the config in force."),
+    optional("sleepInterval", Text, "No effect: labels follow the config in force."),
+    optional("outputFile", Text, "No effect: labels go straight to the Node."),
+]);
+
+const PATTERN: Shape = Map(&[
+    required("pattern", Text, "The whole product name; * matches any text."),
+    required("name", ResourceName, "The resource that matching devices become."),
+]);
+
+const RESOURCES: Shape = Map(&[
+    optional(
+        "gpus",
+        List(&PATTERN),
+        "Whole GPUs. The first match wins; the rest are nvidia.com/gpu.",
+    ),
+    optional("mig", List(&PATTERN), "Used only with MIG instances."),
+]);
+
+const RULE: Shape = Map(&[
+    required("name", ResourceName, "The resource to share, usually nvidia.com/gpu."),
+    required("replicas", Count { least: 1 }, "Slots on each device; 1 is unshared."),
+    optional("rename", ResourceName, "The resource these slots are offered as."),
+    optional("devices", Devices, "all, the first N, or a list of indices and UUIDs."),
+]);
+
+const REPLICATION: Shape = Map(&[
+    optional("renameByDefault", Bool, "Offer shared devices as NAME.shared."),
+    optional("failRequestsGreaterThanOne", Bool, "Refuse a container that asks for several slots."),
+    required("resources", List(&RULE), "The sharing rules. A device may match only one."),
+]);
+
+const SHARING: Shape = Map(&[
+    optional("timeSlicing", REPLICATION, "Share by taking turns."),
+    optional("mps", REPLICATION, "Share through MPS. Not supported yet."),
+]);
+
+const IMEX: Shape = Map(&[
+    optional("channelIDs", List(&Count { least: 0 }), "Channels to inject."),
+    optional("required", Bool, "Fail if a channel is missing."),
+]);
+
+const GPUSLICE: Shape = Map(&[
+    optional("memory", Choice(&["shared", "reported", "limited"]), "Only shared is supported yet."),
+    optional("time", Choice(&["driver", "measured", "fair"]), "Only driver is supported yet."),
+    optional(
+        "multiSlot",
+        Choice(&["distinct-gpus", "same-gpu"]),
+        "Where a container's several slots go.",
+    ),
+    optional("latencyNamespaces", List(&Text), "Not supported yet."),
+    optional("optOutNamespaces", List(&Text), "Not supported yet."),
+]);

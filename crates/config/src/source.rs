@@ -1,0 +1,272 @@
+//! Finds the profiles in a file or folder, and picks the one a node should use.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::diagnostic::{Diagnostic, quote};
+use crate::raw::Raw;
+use crate::yaml::{self, Node, Value};
+use crate::{shape, suggest, text};
+
+/// One config's text. The agent stores it as its last good config.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Profile {
+    /// The ConfigMap key or file name; none for a bare config.
+    pub name: Option<String>,
+    /// None stands for "no config": every default applies.
+    pub text: Option<String>,
+    #[serde(skip)]
+    lines: Lines,
+}
+
+/// Where a profile's lines are in the file that holds it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Lines {
+    #[default]
+    Own,
+    After(usize),
+    /// A quoted string, whose line breaks are not the file's.
+    AllAt(usize),
+}
+
+impl Profile {
+    pub(crate) fn document(&self) -> Result<Option<Node>, Diagnostic> {
+        let Some(text) = &self.text else { return Ok(None) };
+        let to_file_line = |line| match self.lines {
+            Lines::Own => line,
+            Lines::After(offset) => offset + line,
+            Lines::AllAt(line) => line,
+        };
+        let mut documents =
+            text::decode(text.as_bytes()).and_then(|text| yaml::documents(&text)).map_err(
+                |problem| Diagnostic { line: problem.line.map(to_file_line), ..problem },
+            )?;
+        documents.iter_mut().for_each(|document| document.renumber(&to_file_line));
+        if documents.iter().any(|document| kind(document).is_none()) {
+            documents.retain(|document| kind(document).is_none());
+        }
+        if let Some(second) = documents.get(1) {
+            let help = "keep one, or make each a key of a ConfigMap";
+            return Err(Diagnostic::new(Some(second.line), "a second config begins here", help));
+        }
+        let help = "write `version: v1` alone to serve GPUs unshared";
+        let empty = || Diagnostic::new(Some(to_file_line(1)), "the config is empty", help);
+        documents.pop().map(Some).ok_or_else(empty)
+    }
+}
+
+/// What to use when neither the node's label nor the default names a profile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fallback {
+    /// The profile called `default`.
+    Named,
+    /// The only profile.
+    Single,
+    /// No config at all.
+    Empty,
+}
+
+impl FromStr for Fallback {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        match word.trim() {
+            "named" => Ok(Self::Named),
+            "single" => Ok(Self::Single),
+            "empty" => Ok(Self::Empty),
+            _ => Err("expected named, single or empty".into()),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Selection {
+    pub label: Option<String>,
+    pub default: Option<String>,
+    pub fallbacks: Vec<Fallback>,
+}
+
+impl Default for Selection {
+    fn default() -> Self {
+        Self { label: None, default: None, fallbacks: vec![Fallback::Named, Fallback::Single] }
+    }
+}
+
+impl Selection {
+    fn named(&self) -> Option<&str> {
+        [&self.label, &self.default]
+            .into_iter()
+            .flatten()
+            .map(String::as_str)
+            .find(|name| !name.is_empty())
+    }
+}
+
+#[derive(Debug)]
+pub enum Source {
+    Bare(Profile),
+    Profiles(BTreeMap<String, Result<Profile, Diagnostic>>),
+}
+
+impl Source {
+    pub fn new(raw: &Raw) -> Result<Self, Diagnostic> {
+        match raw {
+            Raw::File(bytes) => from_file(text::decode(bytes)?),
+            Raw::Folder(files) => {
+                let profile = |name: &String, text| Profile {
+                    name: Some(name.clone()),
+                    text: Some(text),
+                    lines: Lines::Own,
+                };
+                let profiles = files.iter().map(|(name, bytes)| {
+                    (name.clone(), text::decode(bytes).map(|text| profile(name, text)))
+                });
+                Ok(Self::Profiles(profiles.collect()))
+            }
+        }
+    }
+
+    pub fn select(&self, selection: &Selection) -> Result<Profile, Diagnostic> {
+        let profiles = match self {
+            Self::Bare(profile) => return Ok(profile.clone()),
+            Self::Profiles(profiles) => profiles,
+        };
+        // Checked before `empty` is tried: a deleted ConfigMap must not turn sharing off.
+        if profiles.is_empty() {
+            let help = "check that the ConfigMap exists and has a config under `data`";
+            return Err(Diagnostic::new(None, "there are no profiles", help));
+        }
+        let names = || profiles.keys().map(String::as_str);
+        if let Some(name) = selection.named() {
+            return profiles.get(name).cloned().unwrap_or_else(|| {
+                let help = suggest::one_of(name, &names().collect::<Vec<_>>());
+                Err(Diagnostic::new(None, format!("there is no profile {}", quote(name)), help))
+            });
+        }
+        let fallback = selection.fallbacks.iter().find_map(|fallback| match fallback {
+            Fallback::Named => profiles.get("default").cloned(),
+            Fallback::Single => profiles.values().next().filter(|_| profiles.len() == 1).cloned(),
+            Fallback::Empty => Some(Ok(Profile::default())),
+        });
+        fallback.unwrap_or_else(|| {
+            let message = format!("no profile is chosen among {}", suggest::list(names()));
+            let help = "choose one with --profile, the chart's config.default or the node label \
+                        nvidia.com/device-plugin.config, or call one `default`";
+            Err(Diagnostic::new(None, message, help))
+        })
+    }
+
+    /// A warning for a profile name that can have no effect.
+    pub fn ignored_selection(&self, selection: &Selection) -> Option<Diagnostic> {
+        let name = selection.named().filter(|_| matches!(self, Self::Bare(_)))?;
+        let message =
+            format!("the profile {} is asked for, but there is just one config", quote(name));
+        Some(Diagnostic::new(
+            None,
+            message,
+            "give a ConfigMap or a folder to choose among profiles",
+        ))
+    }
+}
+
+fn kind(document: &Node) -> Option<&str> {
+    document.get("kind")?.text()
+}
+
+fn from_file(text: String) -> Result<Source, Diagnostic> {
+    let documents = yaml::documents(&text)?;
+    let objects = documents.iter().flat_map(|document| match document.get("items") {
+        Some(Node { value: Value::List(items), .. }) if kind(document).is_some() => {
+            items.as_slice()
+        }
+        _ => std::slice::from_ref(document),
+    });
+    let mut maps: Vec<&Node> = objects
+        .filter(|it| kind(it).is_some_and(|kind| kind.eq_ignore_ascii_case("ConfigMap")))
+        .collect();
+    let bare = documents.iter().find(|document| kind(document).is_none());
+    if bare.is_some() || maps.iter().any(|map| holds_a_config(map)) {
+        maps.retain(|map| holds_a_config(map));
+    }
+    match (maps.as_slice(), bare, documents.first()) {
+        ([map], None, _) => profiles(map),
+        ([], None, Some(object)) => {
+            let message =
+                format!("this is a {}, not a config", quote(kind(object).unwrap_or_default()));
+            Err(Diagnostic::new(
+                Some(object.line),
+                message,
+                "give the device plugin's config or its ConfigMap",
+            ))
+        }
+        ([], ..) => Ok(Source::Bare(Profile { name: None, text: Some(text), lines: Lines::Own })),
+        ([_], Some(bare), _) => {
+            let message = "the file holds both a ConfigMap and this bare config";
+            Err(Diagnostic::new(Some(bare.line), message, "keep one of them"))
+        }
+        ([_, second, ..], ..) => {
+            let names = maps.iter().map(|map| map.get("metadata")?.get("name")?.text());
+            let message =
+                format!("several ConfigMaps could be meant: {}", suggest::list(names.flatten()));
+            Err(Diagnostic::new(
+                Some(second.line),
+                message,
+                "keep one, with a key for each profile",
+            ))
+        }
+    }
+}
+
+/// Judged by line starts and not by parsing, so that a config with a mistake in it still counts.
+fn holds_a_config(map: &Node) -> bool {
+    let values =
+        map.get("data").map_or(&[][..], Node::entries).iter().filter_map(|entry| entry.node.text());
+    values.filter(|text| !text.contains("mig-configs")).any(|text| {
+        text.split(['\n', '{', ',']).filter_map(|line| line.split_once(':')).any(|(key, value)| {
+            match shape::fold(key.trim().trim_matches('"')).as_str() {
+                "version" => value.trim().trim_matches(['"', '\'', '}']) == "v1",
+                key => matches!(key, "timeslicing" | "migstrategy" | "gpuslice" | "sharing"),
+            }
+        })
+    })
+}
+
+fn profiles(map: &Node) -> Result<Source, Diagnostic> {
+    const KEYS: [&str; 6] = ["apiVersion", "kind", "metadata", "data", "binaryData", "immutable"];
+    let data = map.get("data").map_or(&[][..], Node::entries);
+    for entries in [map.entries(), data] {
+        let mut first_lines = BTreeMap::new();
+        for entry in entries {
+            if let Some(first) = first_lines.insert(&entry.key, entry.line) {
+                return Err(suggest::duplicate(&entry.key, entry.line, first));
+            }
+        }
+    }
+    if let Some(stray) = map.entries().iter().find(|entry| !KEYS.contains(&entry.key.as_str())) {
+        let message = format!("a ConfigMap has no key {}", quote(&stray.key));
+        return Err(Diagnostic::new(
+            Some(stray.line),
+            message,
+            "indent each config under `data:` and `NAME: |`",
+        ));
+    }
+    let mut profiles = BTreeMap::new();
+    for entry in data {
+        let lines = match &entry.node.value {
+            Value::Scalar { verbatim: true, .. } => Lines::After(entry.line),
+            Value::Scalar { .. } | Value::Null => Lines::AllAt(entry.line),
+            Value::List(_) | Value::Map(_) => {
+                let message =
+                    format!("{} under `data` is not text, as a ConfigMap needs", quote(&entry.key));
+                let help = "write `NAME: |` and indent the whole config below it";
+                return Err(Diagnostic::new(Some(entry.line), message, help));
+            }
+        };
+        let text = Some(entry.node.text().unwrap_or_default().to_owned());
+        profiles
+            .insert(entry.key.clone(), Ok(Profile { name: Some(entry.key.clone()), text, lines }));
+    }
+    Ok(Source::Profiles(profiles))
+}

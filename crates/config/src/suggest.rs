@@ -1,0 +1,97 @@
+//! The likely fix for a wrong key or word.
+
+use crate::diagnostic::{Diagnostic, quote};
+use crate::shape::{CONFIG, Field, Shape, fold};
+
+const LONGEST_LIST: usize = 20;
+
+/// Words that people reach for in place of a real key.
+const INVENTED: [(&[&str], &str); 2] = [
+    (
+        &["id", "ids", "index", "indices", "uuid", "uuids", "gpu", "gpus", "deviceid", "deviceids"],
+        "devices",
+    ),
+    (&["count", "slots", "shares", "slices", "replicacount"], "replicas"),
+];
+
+/// The candidate that `word` is a slip of the fingers from.
+pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = fold(word);
+    let near = candidates.into_iter().filter(|candidate| candidate.len().abs_diff(word.len()) <= 8);
+    let scored = near.map(|candidate| (strsim::osa_distance(&word, &fold(candidate)), candidate));
+    scored.filter(|(distance, _)| *distance <= (word.len() / 3).clamp(1, 3)).min().map(|(_, it)| it)
+}
+
+pub fn list<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
+    let mut quoted: Vec<String> = words.into_iter().take(LONGEST_LIST + 1).map(quote).collect();
+    if let Some(surplus) = quoted.get_mut(LONGEST_LIST) {
+        *surplus = "…".into();
+    }
+    quoted.join(", ")
+}
+
+pub fn one_of(word: &str, choices: &[&str]) -> String {
+    let all = list(choices.iter().copied());
+    match closest(word, choices.iter().copied()) {
+        Some(near) if choices.len() > 1 => {
+            format!("did you mean {}? The choices are {all}", quote(near))
+        }
+        _ if choices.len() == 1 => format!("use {all}"),
+        _ => format!("use one of {all}"),
+    }
+}
+
+pub fn duplicate(key: &str, line: usize, first_line: usize) -> Diagnostic {
+    let message = format!("{} is given twice, here and on line {first_line}", quote(key));
+    Diagnostic::new(Some(line), message, "keep one of them; a new list item begins with `- `")
+}
+
+/// Advice for an unknown key, and the field that was meant if it is plainly a misspelling.
+pub fn unknown_key(key: &str, siblings: &'static [Field]) -> (String, Option<&'static Field>) {
+    let folded = fold(key);
+    let keys = || siblings.iter().map(|field| field.key);
+    let invented = INVENTED
+        .iter()
+        .find(|(words, real)| words.contains(&&*folded) && keys().any(|it| it == *real));
+    if let Some((_, real)) = invented {
+        let example = if *real == "devices" { "devices: [0, 1]" } else { "replicas: 4" };
+        return (format!("did you mean `{real}`, as in `{example}`?"), None);
+    }
+    let mut everywhere = Vec::new();
+    collect_keys(&CONFIG, "", &mut everywhere);
+    let homes = |key: &str| {
+        let homes = everywhere.iter().filter(|(known, _)| fold(known) == fold(key));
+        let mut places: Vec<&str> = homes.map(|(_, place)| place.as_str()).collect();
+        places.sort_by_key(|place| !place.contains("timeSlicing"));
+        places.join(" or ")
+    };
+    if let Some((known, _)) = everywhere.iter().find(|(known, _)| fold(known) == folded) {
+        return (format!("`{known}` belongs {}", homes(known)), None);
+    }
+    if let Some(near) = closest(key, keys()) {
+        return (
+            format!("did you mean `{near}`?"),
+            siblings.iter().find(|field| field.key == near),
+        );
+    }
+    match closest(key, everywhere.iter().map(|(known, _)| *known)) {
+        Some(near) => (format!("did you mean `{near}`, which belongs {}?", homes(near)), None),
+        None => (format!("the keys here are {}", list(keys())), None),
+    }
+}
+
+fn collect_keys(shape: &Shape, path: &str, found: &mut Vec<(&'static str, String)>) {
+    // Nobody is helped by being sent to a block that is refused.
+    if path == "sharing.mps" {
+        return;
+    }
+    for field in shape.fields() {
+        let place = match shape {
+            _ if path.is_empty() => "at the top level".to_owned(),
+            Shape::List(_) => format!("in an item of `{path}`"),
+            _ => format!("under `{path}`"),
+        };
+        found.push((field.key, place));
+        collect_keys(&field.shape, format!("{path}.{}", field.key).trim_start_matches('.'), found);
+    }
+}

@@ -1,0 +1,243 @@
+//! What is accepted, what is refused, and on which line.
+
+use gpuslice_config::*;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const CLEAN: &str = "\
+version: v1
+sharing:
+  timeSlicing:
+    renameByDefault: true
+    resources:
+    - name: nvidia.com/gpu
+      replicas: 4
+";
+
+fn read_with(raw: &Raw, selection: &Selection, overrides: &Overrides) -> Parsed {
+    match Source::new(raw).and_then(|source| source.select(selection)) {
+        Ok(profile) => parse(&profile, overrides),
+        Err(problem) => Parsed {
+            config: Config::default(),
+            report: Report { errors: vec![problem], warnings: vec![] },
+            has_every_rule: false,
+        },
+    }
+}
+
+fn read(bytes: impl AsRef<[u8]>) -> Parsed {
+    read_with(&Raw::File(bytes.as_ref().to_vec()), &Selection::default(), &Overrides::default())
+}
+
+fn indent(text: &str, by: &str) -> String {
+    text.lines().map(|line| format!("{by}{line}\n")).collect()
+}
+
+fn config_map(name: &str, config: &str) -> String {
+    format!(
+        "apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: {name}\ndata:\n  any: |-\n{}",
+        indent(config, "    ")
+    )
+}
+
+#[track_caller]
+fn assert_refused(text: &str, line: Option<usize>, words: &[&str]) {
+    let errors = read(text).report.errors;
+    let found = errors
+        .iter()
+        .any(|it| it.line == line && words.iter().all(|word| it.to_string().contains(word)));
+    assert!(found, "no error on line {line:?} with {words:?} in {errors:#?}");
+}
+
+#[test]
+fn unambiguous_variations_read_as_the_clean_file() {
+    let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| {
+        text.encode_utf16().flat_map(unit).collect::<Vec<_>>()
+    };
+    let json = r#"{"sharing": {"timeSlicing": {"renameByDefault": true,
+        "resources": [{"name": "gpu", "replicas": 4}]}}}"#;
+    let other_map = config_map("dns", "Corefile: x");
+    let texts = [
+        CLEAN.replace("timeSlicing", "time-slicing"),
+        CLEAN.replace("timeSlicing", "TIME_SLICING").replace("replicas", "Replicas"),
+        CLEAN.replace('4', "\"4\""),
+        CLEAN.replace('4', "4.0"),
+        CLEAN.replace("true", "yes"),
+        CLEAN.replace("true", "On"),
+        CLEAN.replace('\n', "\r\n"),
+        CLEAN.replace(' ', "\u{a0}"),
+        CLEAN.replace("- name: nvidia.com/gpu", "- <<: {name: gpu, replicas: 2}"),
+        format!("\u{feff}{CLEAN}"),
+        format!("---\n{CLEAN}---\n"),
+        indent(&format!("---\n{CLEAN}"), "    "),
+        indent(CLEAN, "\t"),
+        indent(CLEAN, "    ").trim_start().to_owned(),
+        json.to_owned(),
+        config_map("gpus", CLEAN),
+        config_map("gpus", json),
+        format!("kind: Namespace\n---\n{other_map}---\n{}", config_map("gpus", CLEAN)),
+        format!("kind: List\nitems:\n-\n{}", indent(&config_map("gpus", CLEAN), "  ")),
+        format!("kind: ConfigMap\ndata:\n  any: {CLEAN:?}\n"),
+    ];
+    let encoded = [
+        utf16(&format!("\u{feff}{CLEAN}"), u16::to_le_bytes),
+        utf16(&format!("\u{feff}{CLEAN}"), u16::to_be_bytes),
+        utf16(CLEAN, u16::to_le_bytes),
+    ];
+    for bytes in texts.map(String::into_bytes).into_iter().chain(encoded) {
+        let Parsed { config, report, .. } = read(&bytes);
+        let shown = String::from_utf8_lossy(&bytes);
+        assert_eq!(report, Report::default(), "{shown}");
+        let [rule] = &config.time_slicing.rules[..] else { panic!("not one rule in {shown}") };
+        let offered = rule.offered_as(config.time_slicing.rename_by_default);
+        assert_eq!((offered.as_str(), rule.replicas), ("nvidia.com/gpu.shared", 4), "{shown}");
+    }
+}
+
+#[test]
+fn a_mistake_is_refused_with_its_line_and_likely_fix() {
+    let cases: [(&str, &str, usize, &[&str]); 15] = [
+        ("sharing", "shareing", 2, &["shareing", "did you mean `sharing`"]),
+        ("replicas", "replica", 7, &["did you mean `replicas`"]),
+        ("4", "0", 7, &["replicas", "1 or more"]),
+        ("4", "2.5", 7, &["replicas", "whole number"]),
+        ("4", "010", 7, &["leading zero"]),
+        ("4", "", 7, &["replicas", "empty"]),
+        ("4", "99999999999", 7, &["replicas", "4 MiB"]),
+        ("4", "4\n      Replicas: 8", 8, &["twice", "line 7"]),
+        ("4", "4\n      id: 1", 8, &["`devices`"]),
+        ("4", "4\n      devices: 0", 8, &["`[0]`"]),
+        ("4", "4\n      renameByDefault: true", 8, &["under `sharing.timeSlicing`"]),
+        ("4", "4\n    - {name: gpu, replicas: 2}", 8, &["overlaps", "line 6"]),
+        ("v1", "v2", 1, &["version", "`v1`"]),
+        ("nvidia.com", "amd.com", 6, &["nvidia.com/gpu"]),
+        ("  timeSlicing", "\ttimeSlicing", 3, &["tabs"]),
+    ];
+    for (from, to, line, words) in cases {
+        assert_refused(&CLEAN.replace(from, to), Some(line), words);
+    }
+}
+
+#[test]
+fn every_mistake_is_reported_in_one_run() {
+    let text = CLEAN.replace("sharing", "shareing").replace("true", "maybe").replace('4', "-1")
+        + "flag: {}\n";
+    let lines: Vec<_> = read(text).report.errors.iter().filter_map(|error| error.line).collect();
+    assert_eq!(lines, [2, 4, 7, 8]);
+}
+
+#[test]
+fn lines_count_from_the_top_of_a_config_map() {
+    assert_refused(&config_map("gpus", &CLEAN.replace('4', "x")), Some(13), &["replicas"]);
+    assert_refused(
+        &config_map("gpus", &format!("\n\n{}", CLEAN.replace('4', "x"))),
+        Some(15),
+        &["replicas"],
+    );
+}
+
+#[test]
+fn a_file_that_could_mean_two_things_or_nothing_is_refused() {
+    assert_refused("# nothing\n", Some(1), &["empty"]);
+    assert_refused(&format!("{CLEAN}---\n{CLEAN}"), Some(9), &["second config"]);
+    assert_refused(
+        &format!("{}---\n{}", config_map("a", CLEAN), config_map("b", CLEAN)),
+        Some(15),
+        &["`a`", "`b`"],
+    );
+    assert_refused(&config_map("a", CLEAN).replace("|-", ""), Some(6), &["NAME: |"]);
+    assert_refused("kind: DaemonSet\n", Some(1), &["DaemonSet"]);
+    assert_refused(&CLEAN.replace("sharing", "\0sharing"), Some(2), &["text"]);
+}
+
+#[test]
+fn settings_that_are_not_built_are_refused_as_such() {
+    for text in [
+        &CLEAN.replace("timeSlicing", "mps"),
+        "flags: {plugin: {deviceListStrategy: [envvar, cdi-cri]}}",
+        "gpuslice: {memory: limited}",
+        "imex: {channelIDs: [0]}",
+    ] {
+        let errors = read(text).report.errors;
+        assert!(
+            matches!(&errors[..], [only] if only.message.ends_with("not supported yet")),
+            "{errors:?}"
+        );
+    }
+}
+
+#[test]
+fn oversized_input_is_refused() {
+    assert_refused(&"[".repeat(100_000), Some(1), &["deep"]);
+    let mut bomb = "a0: &a0 [x, x, x, x, x, x, x, x, x, x]\n".to_owned();
+    for level in 1..12 {
+        bomb += &format!("a{level}: &a{level} [{}]\n", format!("*a{}, ", level - 1).repeat(10));
+    }
+    assert_refused(&bomb, Some(5), &["aliases"]);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "#".repeat((1 << 20) + 1)).unwrap();
+    assert!(Raw::read(file.path()).unwrap_err().message.contains("1 MiB"));
+}
+
+#[test]
+fn terminal_escapes_are_shown_and_not_obeyed() {
+    assert_refused("\"\\e[2J\": 1", Some(1), &["`\\u{1b}[2J`"]);
+}
+
+#[test]
+fn the_label_beats_the_default_which_beats_the_fallbacks() {
+    let chosen =
+        |names: &[&str], label: Option<&str>, default: Option<&str>, fallbacks: &[Fallback]| {
+            let raw =
+                Raw::Folder(names.iter().map(|name| (name.to_string(), CLEAN.into())).collect());
+            let selection = Selection {
+                label: label.map(Into::into),
+                default: default.map(Into::into),
+                fallbacks: fallbacks.into(),
+            };
+            Source::new(&raw)
+                .unwrap()
+                .select(&selection)
+                .map(|profile| profile.name.unwrap_or("none".into()))
+                .ok()
+        };
+    let (all, usual) = (["a", "b", "default"], [Fallback::Named, Fallback::Single]);
+    assert_eq!(chosen(&all, Some("a"), Some("b"), &usual).unwrap(), "a");
+    assert_eq!(chosen(&all, Some(""), Some("b"), &usual).unwrap(), "b");
+    assert_eq!(chosen(&all, None, None, &usual).unwrap(), "default");
+    assert_eq!(chosen(&["a"], None, None, &usual).unwrap(), "a");
+    assert_eq!(chosen(&all, None, None, &[Fallback::Empty]).unwrap(), "none");
+    assert_eq!(chosen(&all, Some("c"), Some("b"), &usual), None);
+    assert_eq!(chosen(&["a", "b"], None, None, &usual), None);
+    assert_eq!(chosen(&[], None, None, &[Fallback::Empty]), None);
+}
+
+#[test]
+fn flags_beat_the_file_and_say_so() {
+    let setting =
+        |path, value: &str| Override { path, value: value.into(), origin: "--flag".into() };
+    let overrides = Overrides {
+        settings: vec![
+            setting("flags.migStrategy", "mixed"),
+            setting("flags.plugin.passDeviceSpecs", "1"),
+        ],
+        replicas: Some(7),
+    };
+    let raw = Raw::File(format!("{CLEAN}flags: {{migStrategy: single}}").into());
+    let Parsed { config, report, .. } = read_with(&raw, &Selection::default(), &overrides);
+    assert_eq!(config.mig_strategy, MigStrategy::Mixed);
+    assert!(config.handover.pass_device_specs);
+    assert_eq!(config.time_slicing.rules[0].replicas, 7);
+    assert_eq!(report.warnings.iter().filter_map(|it| it.line).collect::<Vec<_>>(), [5, 8]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn one_slip_never_turns_sharing_off_silently(at in 0..CLEAN.len(), cut in 0..3usize, put in "[ -~\n\t]{0,2}") {
+        let end = (at + cut).min(CLEAN.len());
+        let Parsed { config, report, .. } = read(format!("{}{put}{}", &CLEAN[..at], &CLEAN[end..]));
+        prop_assert!(!config.time_slicing.rules.is_empty() || report != Report::default());
+    }
+}
