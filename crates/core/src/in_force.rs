@@ -1,0 +1,130 @@
+//! Which config is in force: the current one if it is good, and else the last good one.
+
+use gpuslice_config::{Config, Diagnostic, Overrides, Profile, Raw, Selection, Source, quote};
+
+use crate::hardware::Gpu;
+use crate::notice::Notice;
+use crate::plan::Plan;
+
+#[derive(Debug)]
+pub struct InForce {
+    overrides: Overrides,
+    pub selection: Selection,
+    source: Result<Source, Diagnostic>,
+    last_good: Option<Profile>,
+    plan: Option<Plan>,
+    errors: Vec<Diagnostic>,
+}
+
+impl InForce {
+    /// Until [`Self::set_source`] is called there is no file, and every default applies.
+    pub fn new(overrides: Overrides, selection: Selection, last_good: Option<Profile>) -> Self {
+        let source = Ok(Source::Bare(Profile::default()));
+        Self { overrides, selection, source, last_good, plan: None, errors: Vec::new() }
+    }
+
+    pub fn set_source(&mut self, raw: Result<Raw, Diagnostic>) {
+        self.source = raw.and_then(|raw| Source::new(&raw));
+    }
+
+    pub fn has_profiles(&self) -> bool {
+        !matches!(self.source, Ok(Source::Bare(_)))
+    }
+
+    fn current(&self) -> Result<Profile, Diagnostic> {
+        self.source.as_ref().map_err(Clone::clone)?.select(&self.selection)
+    }
+
+    /// The best guess at the config, for the settings that are needed to find the GPUs.
+    pub fn before_hardware(&self) -> Config {
+        let profiles = self.current().ok().into_iter().chain(self.last_good.clone());
+        let mut parsed = profiles.map(|profile| gpuslice_config::parse(&profile, &self.overrides));
+        let flags_alone = || gpuslice_config::parse(&Profile::default(), &self.overrides);
+        parsed.find(|parsed| parsed.report.errors.is_empty()).unwrap_or_else(flags_alone).config
+    }
+
+    pub fn reconsider(&mut self, gpus: &[Gpu]) -> Vec<Notice> {
+        let attempt = |profile: Profile| match Plan::new(&profile, &self.overrides, gpus) {
+            plan if plan.report.errors.is_empty() => Ok((profile, plan)),
+            plan => Err(plan.report.errors),
+        };
+        let (chosen, errors) =
+            match self.current().map_err(|problem| vec![problem]).and_then(attempt) {
+                Ok(good) => (Some(good), Vec::new()),
+                Err(errors) => {
+                    (self.last_good.clone().and_then(|profile| attempt(profile).ok()), errors)
+                }
+            };
+        let mut notices = Vec::new();
+        if !errors.is_empty() && errors != self.errors {
+            let outcome = if chosen.is_some() {
+                "The last good config stays in force"
+            } else {
+                "No GPU is offered"
+            };
+            notices
+                .push(Notice::warning("ConfigRefused", format!("{outcome}: {}", joined(&errors))));
+        }
+        let recovered = errors.is_empty() && !self.errors.is_empty();
+        self.errors = errors;
+        let Some((profile, mut plan)) = chosen else {
+            self.plan = None;
+            return notices;
+        };
+        let ignored =
+            self.source.as_ref().ok().and_then(|source| source.ignored_selection(&self.selection));
+        ignored.into_iter().for_each(|warning| plan.report.warn(warning));
+        let same_name = self.last_good.as_ref().is_some_and(|last| last.name == profile.name);
+        if recovered || !same_name || self.plan.as_ref() != Some(&plan) {
+            let was_sharing = match (&self.plan, &self.last_good) {
+                (Some(earlier), _) => earlier.shares_anything(),
+                (None, Some(earlier)) => {
+                    Plan::new(earlier, &self.overrides, gpus).shares_anything()
+                }
+                (None, None) => false,
+            };
+            notices.extend(announce(&profile, &plan, was_sharing));
+        }
+        (self.last_good, self.plan) = (Some(profile), Some(plan));
+        notices
+    }
+
+    pub fn plan(&self) -> Option<&Plan> {
+        self.plan.as_ref()
+    }
+
+    pub fn last_good(&self) -> Option<&Profile> {
+        self.last_good.as_ref()
+    }
+
+    /// Why the current config is not the one in force.
+    pub fn errors(&self) -> &[Diagnostic] {
+        &self.errors
+    }
+}
+
+pub(crate) fn joined(diagnostics: &[Diagnostic]) -> String {
+    diagnostics.iter().map(ToString::to_string).collect::<Vec<_>>().join(" | ")
+}
+
+fn announce(profile: &Profile, plan: &Plan, was_sharing: bool) -> Vec<Notice> {
+    let subject = profile
+        .name
+        .as_ref()
+        .map_or("The config".into(), |name| format!("The profile {}", quote(name)));
+    let totals: Vec<_> =
+        plan.resources().iter().map(|(resource, slots)| format!("{slots} {resource}")).collect();
+    let totals = if totals.is_empty() { "nothing".into() } else { totals.join(", ") };
+    let mut notices = vec![Notice::normal("ConfigApplied", format!("{subject} offers {totals}"))];
+    if !plan.unmatched.is_empty() {
+        let message = format!("GPUs are offered unshared: {}", joined(&plan.unmatched));
+        notices.push(Notice::warning("SharingUnmatched", message));
+    } else if !plan.shares_anything() {
+        let message = format!("{subject} shares no GPU, so each goes whole to one container");
+        notices.push(Notice { is_warning: was_sharing, reason: "SharingOff", message });
+    }
+    if !plan.report.warnings.is_empty() {
+        notices.push(Notice::warning("ConfigWarning", joined(&plan.report.warnings)));
+    }
+    notices
+}

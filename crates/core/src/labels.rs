@@ -1,0 +1,247 @@
+//! The node labels that gpu-feature-discovery would write, from the plan in force.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use gpuslice_config::{MigStrategy, RESOURCE_PREFIX};
+
+use crate::hardware::{Gpu, Host, MIB, Mig};
+use crate::plan::{Plan, is_display};
+
+pub type Labels = BTreeMap<String, String>;
+
+pub const TIMESTAMP: &str = "nvidia.com/gfd.timestamp";
+const LONGEST_VALUE: usize = 63;
+const PCI_VGA: u32 = 0x0300;
+const PCI_3D: u32 = 0x0302;
+
+#[derive(Default)]
+struct Builder(Labels);
+
+impl Builder {
+    fn set(&mut self, key: &str, value: impl ToString) {
+        self.0.insert(
+            format!("{RESOURCE_PREFIX}{key}"),
+            label_value(&value.to_string(), LONGEST_VALUE),
+        );
+    }
+}
+
+/// The labels that the GPU models and the config decide.
+pub fn of_plan(plan: &Plan, gpus: &[Gpu]) -> Labels {
+    let mut labels = Builder::default();
+    let gpus: Vec<&Gpu> = gpus.iter().filter(|gpu| !is_display(gpu)).collect();
+    let alike =
+        |gpu: &Gpu| gpus.iter().copied().filter(|it| it.product == gpu.product).collect::<Vec<_>>();
+    // Labels have room for one model: the most numerous, and then the first.
+    let Some(gpu) = gpus.iter().min_by_key(|gpu| Reverse(alike(gpu).len())) else {
+        return labels.0;
+    };
+    let model = alike(gpu);
+    let densest = model
+        .iter()
+        .filter_map(|gpu| plan.offers.get(&gpu.uuid))
+        .max_by_key(|offer| offer.replicas);
+    let replicas = densest.map_or(0, |offer| offer.replicas);
+    let suffix = if densest.is_some_and(|offer| offer.replicas > 1 && !offer.renamed) {
+        "-SHARED"
+    } else {
+        ""
+    };
+
+    labels.set("gpu.product", label_value(&gpu.product, LONGEST_VALUE - suffix.len()) + suffix);
+    labels.set("gpu.count", model.len());
+    labels.set("gpu.replicas", replicas);
+    labels
+        .set("gpu.sharing-strategy", if plan.shares_anything() { "time-slicing" } else { "none" });
+    labels.set("mig.capable", gpus.iter().any(|gpu| gpu.mig != Mig::Unsupported));
+    labels.set("mps.capable", false);
+    if let Some(memory) = gpu.memory {
+        labels.set("gpu.memory", memory.total_bytes / MIB);
+    }
+    if let Some((major, minor)) = gpu.compute_capability {
+        labels.set("gpu.compute.major", major);
+        labels.set("gpu.compute.minor", minor);
+        labels.set("gpu.family", family(major, minor));
+    }
+    if plan.config.mig_strategy != MigStrategy::None {
+        labels.set("mig.strategy", plan.config.mig_strategy.name());
+    }
+    labels.0
+}
+
+/// The labels that only the machine itself can give.
+pub fn of_host(host: &Host, machine_type: Option<&str>, gpus: &[Gpu]) -> Labels {
+    let mut labels = Builder::default();
+    if gpus.is_empty() {
+        return labels.0;
+    }
+    labels.set(
+        "gpu.machine",
+        machine_type.filter(|name| !name.trim().is_empty()).unwrap_or("unknown"),
+    );
+    let all_are =
+        |class| gpus.iter().filter(|gpu| !is_display(gpu)).all(|gpu| gpu.pci_class == Some(class));
+    let modes = [(PCI_3D, "compute"), (PCI_VGA, "graphics")];
+    labels.set(
+        "gpu.mode",
+        modes.iter().find(|(class, _)| all_are(*class)).map_or("unknown", |(_, mode)| mode),
+    );
+    let mut cliques = gpus.iter().filter_map(|gpu| gpu.clique.as_ref());
+    if let Some(clique) = cliques.next().filter(|first| cliques.all(|other| other == *first)) {
+        labels.set("gpu.clique", clique);
+    }
+    if let Some(version) = &host.driver_version {
+        let mut parts = version.split('.');
+        for (current, old) in [("major", "major"), ("minor", "minor"), ("revision", "rev")] {
+            let part = parts.next().unwrap_or_default();
+            labels.set(&format!("cuda.driver-version.{current}"), part);
+            labels.set(&format!("cuda.driver.{old}"), part);
+        }
+        labels.set("cuda.driver-version.full", version);
+    }
+    if let Some(version) = host.cuda_version {
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        for prefix in ["cuda.runtime-version", "cuda.runtime"] {
+            labels.set(&format!("{prefix}.major"), major);
+            labels.set(&format!("{prefix}.minor"), minor);
+        }
+        labels.set("cuda.runtime-version.full", format!("{major}.{minor}"));
+    }
+    labels.set("vgpu.present", host.vgpu.is_some());
+    if let Some(vgpu) = &host.vgpu {
+        vgpu.host_driver_version
+            .iter()
+            .for_each(|version| labels.set("vgpu.host-driver-version", version));
+        vgpu.host_driver_branch
+            .iter()
+            .for_each(|branch| labels.set("vgpu.host-driver-branch", branch));
+    }
+    labels.0
+}
+
+/// Whether a label is feature discovery's, and so ours to remove. The GPU Operator's and the
+/// administrator's labels share the prefix, so the list is exact.
+pub fn is_ours(key: &str) -> bool {
+    const FAMILIES: [&str; 7] = [
+        "cuda.driver",
+        "cuda.runtime",
+        "gpu.compute.",
+        "gpu.engines.",
+        "gpu.slices.",
+        "vgpu.host-driver-",
+        "mig-",
+    ];
+    const GPU: [&str; 10] = [
+        "clique",
+        "count",
+        "family",
+        "machine",
+        "memory",
+        "mode",
+        "multiprocessors",
+        "product",
+        "replicas",
+        "sharing-strategy",
+    ];
+    let Some(key) = key.strip_prefix(RESOURCE_PREFIX) else { return false };
+    let is_profile =
+        |key: &str| key.strip_prefix("mig-").is_none_or(|rest| rest.starts_with(char::is_numeric));
+    matches!(key, "gfd.timestamp" | "mig.capable" | "mig.strategy" | "mps.capable" | "vgpu.present")
+        || key.strip_prefix("gpu.").is_some_and(|key| GPU.contains(&key))
+        || (FAMILIES.iter().any(|family| key.starts_with(family)) && is_profile(key))
+}
+
+/// What to change on the Node; `None` removes. The timestamp moves only along with another
+/// change, so that a quiet node never writes to the API server.
+pub fn changes(
+    current: &Labels,
+    wanted: &Labels,
+    timestamp: Option<u64>,
+) -> BTreeMap<String, Option<String>> {
+    let stale = current
+        .keys()
+        .filter(|key| is_ours(key) && *key != TIMESTAMP && !wanted.contains_key(*key));
+    let different = wanted.iter().filter(|(key, value)| current.get(*key) != Some(value));
+    let mut changes: BTreeMap<_, _> = stale.map(|key| (key.clone(), None)).collect();
+    changes.extend(different.map(|(key, value)| (key.clone(), Some(value.clone()))));
+    let timestamp = timestamp.filter(|_| !wanted.is_empty());
+    if (timestamp.is_some() && !changes.is_empty())
+        || timestamp.is_some() != current.contains_key(TIMESTAMP)
+    {
+        changes.insert(TIMESTAMP.into(), timestamp.map(|seconds| seconds.to_string()));
+    }
+    changes
+}
+
+fn label_value(text: &str, longest: usize) -> String {
+    let kept: String =
+        text.chars().filter(|c| c.is_ascii_alphanumeric() || "-_. ".contains(*c)).collect();
+    let mut value = kept.split_whitespace().collect::<Vec<_>>().join("-");
+    value.truncate(longest);
+    value.trim_matches(['-', '_', '.']).to_owned()
+}
+
+fn family(major: u32, minor: u32) -> &'static str {
+    match (major, minor) {
+        (1, _) => "tesla",
+        (2, _) => "fermi",
+        (3, _) => "kepler",
+        (5, _) => "maxwell",
+        (6, _) => "pascal",
+        (7, ..5) => "volta",
+        (7, _) => "turing",
+        (8, ..9) => "ampere",
+        (8, _) => "ada-lovelace",
+        (9, _) => "hopper",
+        (10 | 12, _) => "blackwell",
+        (13, _) => "rubin",
+        _ => "undefined",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn labels(pairs: &[(&str, &str)]) -> Labels {
+        pairs.iter().map(|(key, value)| (format!("nvidia.com/{key}"), value.to_string())).collect()
+    }
+
+    #[test]
+    fn any_text_becomes_a_valid_label_value() {
+        assert_eq!(
+            label_value(" Standard PC (Q35 + ICH9, 2009)\n", 63),
+            "Standard-PC-Q35-ICH9-2009"
+        );
+        assert_eq!(label_value("-é long name", 6), "long");
+    }
+
+    #[test]
+    fn only_our_stale_labels_are_removed() {
+        let current = labels(&[
+            ("gpu.count", "8"),
+            ("mig.strategy", "mixed"),
+            ("mig-1g.5gb.count", "7"),
+            ("mig.config", "all-disabled"),
+            ("mig-team", "research"),
+            ("gpu.present", "true"),
+            ("gpu.deploy.driver", "true"),
+            ("device-plugin.config", "dense"),
+        ]);
+        let changes = changes(&current, &labels(&[("gpu.count", "8")]), None);
+        let removed = ["nvidia.com/mig-1g.5gb.count", "nvidia.com/mig.strategy"];
+        assert_eq!(changes, removed.map(|key| (key.to_owned(), None)).into());
+    }
+
+    #[test]
+    fn the_timestamp_moves_only_with_another_change() {
+        let current = labels(&[("gpu.count", "8"), ("gfd.timestamp", "1")]);
+        assert!(changes(&current, &labels(&[("gpu.count", "8")]), Some(2)).is_empty());
+        assert_eq!(
+            changes(&current, &labels(&[("gpu.count", "7")]), Some(2))[TIMESTAMP],
+            Some("2".into())
+        );
+        assert_eq!(changes(&current, &labels(&[("gpu.count", "8")]), None)[TIMESTAMP], None);
+    }
+}

@@ -1,0 +1,270 @@
+//! Which resource, and how many slots, a config gives each GPU.
+
+use std::collections::BTreeMap;
+
+use gpuslice_config::{
+    Config, DEFAULT_RESOURCE, DeviceRef, Devices, Diagnostic, MigStrategy, Overrides, Profile,
+    Report, Rule, closest, quote,
+};
+
+use crate::hardware::{Gpu, Mig};
+
+/// The largest gRPC message that the kubelet accepts.
+const LARGEST_DEVICE_LIST: u64 = 4 << 20;
+/// A listed device less its ID: field tags, lengths, `Unhealthy` and one NUMA node.
+pub const LIST_BYTES_PER_DEVICE: u64 = 21;
+const MOST_ADVISABLE_SLOTS: u32 = 48;
+/// These drive a workstation's screen.
+const DISPLAY_MODELS: [&str; 2] = ["DGX Display", "NVIDIA DGX Display"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub resource: String,
+    pub replicas: u32,
+    /// Whether the sharing rule changed the resource's name.
+    pub renamed: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    pub config: Config,
+    /// By GPU UUID. A GPU that is absent is not offered.
+    pub offers: BTreeMap<String, Offer>,
+    pub report: Report,
+    /// Set when there are sharing rules and none matches. One config often covers unlike nodes,
+    /// so the agent goes on; `gpuslice plan` was told the hardware, so it refuses.
+    pub unmatched: Vec<Diagnostic>,
+}
+
+impl Plan {
+    pub fn new(profile: &Profile, overrides: &Overrides, gpus: &[Gpu]) -> Self {
+        let parsed = gpuslice_config::parse(profile, overrides);
+        let mut plan = Self::for_config(parsed.config, gpus);
+        if !parsed.has_every_rule {
+            plan.unmatched.clear();
+        }
+        plan.report.merge(parsed.report);
+        plan
+    }
+
+    fn for_config(config: Config, gpus: &[Gpu]) -> Self {
+        let mut report = Report::default();
+        let named: Vec<(&Gpu, &str)> = gpus
+            .iter()
+            .filter(|gpu| is_offered(gpu, &config, &mut report))
+            .map(|gpu| (gpu, base_name(gpu, &config)))
+            .collect();
+
+        let rules = &config.time_slicing.rules;
+        let mut rule_of = BTreeMap::new();
+        let mut unmatched = Vec::new();
+        for rule in rules {
+            let matched = matching(rule, &named, &mut report);
+            if matched.is_empty() {
+                unmatched.push(matches_nothing(rule, &named));
+            }
+            for gpu in matched {
+                if let Some(earlier) = rule_of.insert(gpu.uuid.as_str(), rule) {
+                    refuse_overlap(earlier, rule, gpu, &mut report);
+                }
+            }
+        }
+        if unmatched.len() < rules.len() {
+            unmatched.drain(..).for_each(|warning| report.warn(warning));
+        }
+
+        let offer = |(gpu, name): &(&Gpu, &str)| {
+            let rule = rule_of.get(gpu.uuid.as_str());
+            let resource = rule.map_or(name.to_string(), |rule| {
+                rule.offered_as(config.time_slicing.rename_by_default)
+            });
+            let replicas = rule.map_or(1, |rule| rule.replicas);
+            (gpu.uuid.clone(), Offer { renamed: resource != *name, resource, replicas })
+        };
+        let offers = named.iter().map(offer).collect();
+        check_sizes(&offers, &rule_of, &mut report);
+        Self { config, offers, report, unmatched }
+    }
+
+    /// Slots by resource name.
+    pub fn resources(&self) -> BTreeMap<&str, u64> {
+        let mut totals = BTreeMap::new();
+        for offer in self.offers.values() {
+            *totals.entry(offer.resource.as_str()).or_default() += u64::from(offer.replicas);
+        }
+        totals
+    }
+
+    pub fn shares_anything(&self) -> bool {
+        self.offers.values().any(|offer| offer.replicas > 1)
+    }
+}
+
+pub fn is_display(gpu: &Gpu) -> bool {
+    DISPLAY_MODELS.contains(&gpu.product.as_str())
+}
+
+fn is_offered(gpu: &Gpu, config: &Config, report: &mut Report) -> bool {
+    let Mig::Enabled { instances } = gpu.mig else { return !is_display(gpu) };
+    if instances > 0 && config.mig_strategy != MigStrategy::None {
+        let strategy = config.mig_strategy.name();
+        let message =
+            format!("offering MIG instances (`migStrategy: {strategy}`) is not supported yet");
+        let help =
+            "turn MIG off on this node, or use `migStrategy: none` to offer only its other GPUs";
+        report.error(Diagnostic::new(config.mig_strategy_line, message, help));
+    } else {
+        let message = format!("GPU {} is in MIG mode, so it is not offered", gpu.index);
+        report.warn(Diagnostic::new(
+            None,
+            message,
+            "CUDA cannot use it whole; turn MIG off to offer it",
+        ));
+    }
+    false
+}
+
+fn base_name<'a>(gpu: &Gpu, config: &'a Config) -> &'a str {
+    let found = config.gpu_patterns.iter().find(|it| matches_wildcards(&it.pattern, &gpu.product));
+    found.map_or(DEFAULT_RESOURCE, |pattern| &pattern.name)
+}
+
+fn matches_wildcards(pattern: &str, text: &str) -> bool {
+    let Some((prefix, rest)) = pattern.split_once('*') else { return pattern == text };
+    let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = text.strip_prefix(prefix).and_then(|text| text.strip_suffix(suffix));
+    inner
+        .and_then(|inner| {
+            middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))
+        })
+        .is_some()
+}
+
+fn matching<'a>(rule: &Rule, named: &[(&'a Gpu, &str)], report: &mut Report) -> Vec<&'a Gpu> {
+    let candidates = named.iter().filter(|(_, name)| *name == rule.name).map(|(gpu, _)| *gpu);
+    let listed = match &rule.devices {
+        Devices::All => return candidates.collect(),
+        Devices::First(count) => return candidates.take(*count as usize).collect(),
+        Devices::Listed(listed) => listed,
+    };
+    let is = |device: &DeviceRef, gpu: &Gpu| match device {
+        DeviceRef::Index(index) => *index == gpu.index,
+        DeviceRef::Uuid(uuid) => uuid.eq_ignore_ascii_case(&gpu.uuid),
+        DeviceRef::Mig(_) => false,
+    };
+    let matched: Vec<_> =
+        candidates.filter(|gpu| listed.iter().any(|device| is(device, gpu))).collect();
+    if !matched.is_empty() {
+        for absent in listed.iter().filter(|device| !matched.iter().any(|gpu| is(device, gpu))) {
+            let message = format!("`devices` lists {absent}, which is not a `{}` here", rule.name);
+            report.warn(Diagnostic::new(
+                rule.line,
+                message,
+                "ignore this if it is meant for other nodes",
+            ));
+        }
+    }
+    matched
+}
+
+fn matches_nothing(rule: &Rule, named: &[(&Gpu, &str)]) -> Diagnostic {
+    let mut present = BTreeMap::<&str, Vec<String>>::new();
+    for (gpu, name) in named {
+        present.entry(name).or_default().push(format!("{} ({})", gpu.index, quote(&gpu.product)));
+    }
+    let listing: Vec<_> =
+        present.iter().map(|(name, gpus)| format!("`{name}` on GPU {}", gpus.join(", "))).collect();
+    let here = if listing.is_empty() { "no GPU to offer".to_owned() } else { listing.join("; ") };
+    let help = match closest(&rule.name, present.keys().copied()) {
+        Some(near) if near == rule.name => format!("check `devices`: this node has {here}"),
+        Some(near) => format!("did you mean `{near}`?"),
+        None => format!("this node has {here}"),
+    };
+    Diagnostic::new(
+        rule.line,
+        format!("the sharing rule for `{}` matches no device", rule.name),
+        help,
+    )
+}
+
+fn refuse_overlap(earlier: &Rule, later: &Rule, gpu: &Gpu, report: &mut Report) {
+    // A rule for every device overlaps on any hardware, which reading the config has reported.
+    if earlier.devices != Devices::All && later.devices != Devices::All {
+        let other =
+            earlier.line.map_or("an earlier one".into(), |line| format!("the one on line {line}"));
+        let message = format!("this rule overlaps {other}: both match GPU {}", gpu.index);
+        report.error(Diagnostic::new(
+            later.line,
+            message,
+            "list each GPU under `devices` in one rule only",
+        ));
+    }
+}
+
+fn check_sizes(
+    offers: &BTreeMap<String, Offer>,
+    rule_of: &BTreeMap<&str, &Rule>,
+    report: &mut Report,
+) {
+    let mut by_resource = BTreeMap::<&str, Vec<(&String, u32)>>::new();
+    for (uuid, offer) in offers {
+        by_resource.entry(&offer.resource).or_default().push((uuid, offer.replicas));
+    }
+    let line_of = |uuid: &str| rule_of.get(uuid).and_then(|rule| rule.replicas_line);
+    for (resource, gpus) in by_resource {
+        let Some(&(densest, most)) = gpus.iter().max_by_key(|(_, replicas)| replicas) else {
+            continue;
+        };
+        let bytes: u64 =
+            gpus.iter().map(|(uuid, replicas)| device_list_bytes(uuid, *replicas)).sum();
+        if bytes > LARGEST_DEVICE_LIST {
+            let message = format!(
+                "`replicas: {most}` makes the device list of `{resource}` {bytes} bytes, past the kubelet's 4 MiB"
+            );
+            let help = format!(
+                "lower `replicas`; more than {MOST_ADVISABLE_SLOTS} a GPU is rarely of use"
+            );
+            report.error(Diagnostic::new(line_of(densest), message, help));
+            continue;
+        }
+        for (uuid, replicas) in gpus.iter().filter(|(_, replicas)| *replicas > MOST_ADVISABLE_SLOTS)
+        {
+            let message =
+                format!("{replicas} slots on one GPU is more than {MOST_ADVISABLE_SLOTS}");
+            let help =
+                "every busy pod takes GPU memory and a turn; lower `replicas` unless most are idle";
+            report.warn(Diagnostic::new(line_of(uuid), message, help));
+        }
+        if most > 1 && gpus.iter().any(|(_, replicas)| *replicas == 1) {
+            let message =
+                format!("`{resource}` is a slot on some GPUs here and a whole GPU on others");
+            let help = "pods cannot choose between them; give the rule a `rename`";
+            report.warn(Diagnostic::new(line_of(densest), message, help));
+        }
+    }
+}
+
+/// The most that one GPU's slots take in a ListAndWatch message, found without building them.
+pub fn device_list_bytes(uuid: &str, replicas: u32) -> u64 {
+    let (replicas, bare) = (u64::from(replicas), LIST_BYTES_PER_DEVICE + uuid.len() as u64);
+    if replicas == 1 {
+        return bare;
+    }
+    let further_digits: u64 = (1..10).map(|power| replicas.saturating_sub(10u64.pow(power))).sum();
+    replicas * (bare + "::0".len() as u64) + further_digits
+}
+
+#[cfg(test)]
+mod tests {
+    use super::matches_wildcards;
+
+    #[test]
+    fn a_pattern_covers_the_whole_product_name() {
+        for pattern in ["*", "*T4*", "Tesla*", "*T4", "Tesla T4", "T*l*4", "**"] {
+            assert!(matches_wildcards(pattern, "Tesla T4"), "{pattern}");
+        }
+        for pattern in ["T4", "*t4*", "Tesla", "Tesla T4*4", "*4*T*", "Tesla.T4"] {
+            assert!(!matches_wildcards(pattern, "Tesla T4"), "{pattern}");
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The node as `/v1/status` shows it.
+
+use std::collections::BTreeMap;
+
+use gpuslice_config::Diagnostic;
+use serde::Serialize;
+
+use crate::hardware::Gpu;
+use crate::holders::Container;
+use crate::in_force::joined;
+use crate::node::Node;
+use crate::slots::State;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Status {
+    pub config: ConfigStatus,
+    pub resources: BTreeMap<String, SlotCounts>,
+    pub gpus: Vec<GpuStatus>,
+    /// The driver's error, by index.
+    pub unidentified_gpus: BTreeMap<u32, String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ConfigStatus {
+    /// `current`, `last_good` or `none`.
+    pub in_force: &'static str,
+    pub profile: Option<String>,
+    pub errors: Vec<Diagnostic>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+/// Every listed slot is in one of the first four counts, and may also be held.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct SlotCounts {
+    pub offered: usize,
+    pub withheld: usize,
+    pub draining: usize,
+    pub faulty: usize,
+    pub held: usize,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct GpuStatus {
+    pub index: u32,
+    pub uuid: String,
+    pub product: String,
+    pub resource: Option<String>,
+    pub replicas: u32,
+    pub memory_per_slot_bytes: Option<u64>,
+    pub fault: Option<String>,
+    pub slots: SlotCounts,
+    pub holders: Vec<Holder>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Holder {
+    pub id: String,
+    pub resource: String,
+    pub state: Option<State>,
+    #[serde(flatten)]
+    pub container: Option<Container>,
+}
+
+impl SlotCounts {
+    fn add(&mut self, state: State, held: bool) {
+        self.held += usize::from(held);
+        *match state {
+            State::Offered => &mut self.offered,
+            State::Withheld => &mut self.withheld,
+            State::Draining => &mut self.draining,
+            State::Faulty => &mut self.faulty,
+        } += 1;
+    }
+}
+
+impl Status {
+    pub fn of(node: &Node) -> Self {
+        let plan = node.config.plan();
+        let errors = node.config.errors().to_vec();
+        let warnings =
+            plan.iter().flat_map(|plan| plan.unmatched.iter().chain(&plan.report.warnings));
+        let config = ConfigStatus {
+            in_force: plan
+                .map_or("none", |_| if errors.is_empty() { "current" } else { "last_good" }),
+            profile: plan.and(node.config.last_good()).and_then(|profile| profile.name.clone()),
+            warnings: warnings.cloned().collect(),
+            errors,
+        };
+        let mut resources = BTreeMap::<String, SlotCounts>::new();
+        for (slot, state) in node.slots.iter() {
+            resources
+                .entry(slot.resource.clone())
+                .or_default()
+                .add(state, node.holders.holds(slot));
+        }
+        let gpus = node
+            .gpus
+            .iter()
+            .filter(|_| node.host.is_some())
+            .map(|gpu| gpu_status(node, gpu))
+            .collect();
+        Self { config, resources, gpus, unidentified_gpus: node.unidentified.clone() }
+    }
+
+    pub fn config_problem(&self) -> Option<String> {
+        let ConfigStatus { in_force, errors, .. } = &self.config;
+        (*in_force == "none" && !errors.is_empty())
+            .then(|| format!("there is no good config: {}", joined(errors)))
+    }
+}
+
+fn gpu_status(node: &Node, gpu: &Gpu) -> GpuStatus {
+    let offer = node.config.plan().and_then(|plan| plan.offers.get(&gpu.uuid));
+    let mut slots = SlotCounts::default();
+    node.slots.on(&gpu.uuid).for_each(|(slot, state)| slots.add(state, node.holders.holds(slot)));
+    let holders = node.holders.on(&gpu.uuid).map(|(slot, container)| Holder {
+        id: slot.to_string(),
+        resource: slot.resource.clone(),
+        state: node.slots.state(slot),
+        container: container.cloned(),
+    });
+    GpuStatus {
+        index: gpu.index,
+        uuid: gpu.uuid.clone(),
+        product: gpu.product.clone(),
+        resource: offer.map(|offer| offer.resource.clone()),
+        replicas: offer.map_or(0, |offer| offer.replicas),
+        memory_per_slot_bytes: offer
+            .zip(gpu.memory)
+            .map(|(offer, memory)| memory.bytes_per_slot(offer.replicas)),
+        fault: node.health.problem(&gpu.uuid),
+        slots,
+        holders: holders.collect(),
+    }
+}

@@ -1,0 +1,56 @@
+use super::*;
+
+fn survey(answering: u32, unreadable: &[u32]) -> Survey {
+    let unreadable = unreadable.iter().map(|index| (*index, "GPU is lost".into())).collect();
+    Survey { gpus: gpus(answering), unreadable, ..Survey::default() }
+}
+
+#[test]
+fn a_fault_takes_every_slot_of_one_gpu_until_there_is_evidence() {
+    let mut rig = Rig::new(2, &sharing(2));
+    rig.node.xid_seen("G0", 43);
+    rig.node.xid_seen("G1", 79);
+    rig.pass(1);
+    assert_eq!(rig.listed(GPU, false), ["G1::0", "G1::1"]);
+    assert!(matches!(rig.allocate(GPU, &["G1::0"]), Err(Refusal::Faulty { .. })));
+
+    let restarted = Rig::start(survey(2, &[]), "first", &sharing(2), rig.node.remembered());
+    assert_eq!(restarted.listed(GPU, false), ["G1::0", "G1::1"]);
+    let mut rebooted = Rig::start(survey(2, &[]), "second", &sharing(2), rig.node.remembered());
+    assert_eq!(rebooted.free(GPU).len(), 4);
+    assert!(rebooted.notices().contains_key("GPURecovered"));
+}
+
+#[test]
+fn a_gpu_lost_before_start_keeps_its_slots_out_of_service() {
+    let remembered = Rig::new(2, &sharing(2)).node.remembered();
+    for (survey, boot) in
+        [(survey(1, &[1]), "first"), (survey(1, &[1]), "second"), (survey(1, &[]), "first")]
+    {
+        let rig = Rig::start(survey, boot, &sharing(2), remembered.clone());
+        assert_eq!((rig.free(GPU).len(), rig.listed(GPU, false).len()), (2, 2));
+    }
+    let taken_out = Rig::start(survey(1, &[]), "second", &sharing(2), remembered);
+    assert!(taken_out.listed(GPU, false).is_empty());
+}
+
+#[test]
+fn a_lost_gpu_that_was_never_seen_is_reported() {
+    let mut rig = Rig::start(survey(1, &[1]), "first", &sharing(2), Remembered::default());
+    assert_eq!(rig.free(GPU).len(), 2);
+    assert!(rig.notices()["GPUFault"].contains("GPU 1"));
+}
+
+#[test]
+fn a_fault_is_cleared_by_hand_only_once_the_gpu_answers() {
+    let mut rig = Rig::new(1, &sharing(2));
+    rig.node.probed("G0", Probe::Lost("GPU is lost".into()));
+    assert!(rig.node.clear_fault("0").unwrap_err().contains("still"));
+    assert!(rig.node.clear_fault("7").unwrap_err().contains("GPU 0 (G0)"));
+    rig.node.probed("G0", Probe::Good);
+    rig.pass(1);
+    assert!(rig.free(GPU).is_empty());
+    rig.node.clear_fault("G0").unwrap();
+    rig.pass(1);
+    assert_eq!(rig.free(GPU).len(), 2);
+}
