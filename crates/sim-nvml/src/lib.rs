@@ -1,1 +1,11 @@
+//! `libnvidia-ml.so.1` for the simulated machine.
+//!
+//! Its types are written from NVIDIA's header and shared with nothing, so that a caller with a
+//! wrong layout fails here as it would on a real driver.
 
+mod abi;
+mod driver;
+mod events;
+#[allow(unsafe_code)]
+mod ffi;
+mod topology;

@@ -1,0 +1,118 @@
+//! NVML's C types.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+
+/// Pointers in C, opaque to the caller.
+pub type Handle = usize;
+/// A pointer that the callee fills, and that the caller may have left null.
+pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+pub type Answer<T = ()> = Result<T, Error>;
+
+pub const XID_EVENT: u64 = 0x8;
+pub const NO_INSTANCE: u32 = u32::MAX;
+pub const MOST_NVLINKS: u32 = 18;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Error {
+    Uninitialized = 1,
+    InvalidArgument = 2,
+    NotSupported = 3,
+    NotFound = 6,
+    InsufficientSize = 7,
+    DriverNotLoaded = 9,
+    Timeout = 10,
+    GpuIsLost = 15,
+    ArgumentVersionMismatch = 25,
+    Unknown = 999,
+}
+
+pub fn error_text(code: u32) -> &'static CStr {
+    match code {
+        0 => c"Success",
+        1 => c"Uninitialized",
+        2 => c"Invalid Argument",
+        3 => c"Not Supported",
+        6 => c"Not Found",
+        7 => c"Insufficient Size",
+        9 => c"Driver Not Loaded",
+        10 => c"Timeout",
+        15 => c"GPU is lost",
+        25 => c"Argument Version Mismatch",
+        _ => c"Unknown Error",
+    }
+}
+
+pub fn code(answer: Answer) -> u32 {
+    answer.err().map_or(0, |error| error as u32)
+}
+
+pub fn put<T>(out: Out<T>, answer: Answer<T>) -> u32 {
+    code(answer.and_then(|value| out.map(|out| _ = out.write(value)).ok_or(Error::InvalidArgument)))
+}
+
+#[repr(C)]
+pub struct PciInfo {
+    pub bus_id_legacy: [u8; 16],
+    pub domain: u32,
+    pub bus: u32,
+    pub device: u32,
+    pub device_and_vendor: u32,
+    pub subsystem: u32,
+    pub bus_id: [u8; 32],
+}
+
+impl PciInfo {
+    pub fn new(bus: u32, pci_device: u16) -> Self {
+        fn padded<const N: usize>(text: String) -> [u8; N] {
+            std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
+        }
+        Self {
+            bus_id_legacy: padded(format!("0000:{bus:02X}:00.0")),
+            domain: 0,
+            bus,
+            device: 0,
+            device_and_vendor: u32::from(pci_device) << 16 | 0x10de,
+            subsystem: 0,
+            bus_id: padded(format!("00000000:{bus:02X}:00.0")),
+        }
+    }
+}
+
+#[repr(C)]
+pub struct Memory {
+    pub total: u64,
+    pub free: u64,
+    /// Includes the driver's reserve.
+    pub used: u64,
+}
+
+#[repr(C)]
+pub struct MemoryV2 {
+    pub version: u32,
+    pub total: MaybeUninit<u64>,
+    pub reserved: MaybeUninit<u64>,
+    pub free: MaybeUninit<u64>,
+    pub used: MaybeUninit<u64>,
+}
+
+impl MemoryV2 {
+    pub const VERSION: u32 = size_of::<Self>() as u32 | 2 << 24;
+}
+
+#[repr(C)]
+pub struct Process {
+    pub pid: u32,
+    pub used_bytes: u64,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+}
+
+#[repr(C)]
+pub struct Event {
+    pub device: Handle,
+    pub kind: u64,
+    pub data: u64,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+}

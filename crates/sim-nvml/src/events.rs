@@ -1,0 +1,82 @@
+//! Event sets. A set sees only what happens to a GPU after that GPU is registered with it.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use gpuslice_sim::machine::Change;
+
+use crate::abi::{Answer, Error, Event, Handle, NO_INSTANCE, XID_EVENT};
+use crate::driver::{self, POLL, with_events};
+
+const FIRST_SET: Handle = 0x1000_0000;
+
+#[derive(Default)]
+pub struct EventSet {
+    /// Positions in the machine's history, by GPU index.
+    registered_at: BTreeMap<u32, usize>,
+    read_up_to: usize,
+}
+
+pub fn create() -> Answer<Handle> {
+    with_events(|_, sets| {
+        let handle = sets.last_key_value().map_or(FIRST_SET, |(last, _)| last + 8);
+        sets.insert(handle, EventSet::default());
+        Ok(handle)
+    })
+}
+
+pub fn free(set: Handle) -> Answer {
+    with_events(|_, sets| sets.remove(&set).map(drop).ok_or(Error::InvalidArgument))
+}
+
+pub fn register(device: Handle, kinds: u64, set: Handle) -> Answer {
+    with_events(|machine, sets| {
+        let index = driver::gpu(machine, device)?.card.index;
+        let set = sets.get_mut(&set).ok_or(Error::InvalidArgument)?;
+        if kinds & !XID_EVENT != 0 {
+            return Err(Error::NotSupported);
+        }
+        if kinds == XID_EVENT {
+            set.registered_at.entry(index).or_insert(machine.history.len());
+        }
+        Ok(())
+    })
+}
+
+pub fn wait(set: Handle, timeout_ms: u32) -> Answer<Event> {
+    let deadline = Instant::now() + Duration::from_millis(timeout_ms.into());
+    loop {
+        match next(set) {
+            Err(Error::Timeout) if Instant::now() < deadline => std::thread::sleep(POLL),
+            answer => return answer,
+        }
+    }
+}
+
+fn next(set: Handle) -> Answer<Event> {
+    with_events(|machine, sets| {
+        let set = sets.get_mut(&set).ok_or(Error::InvalidArgument)?;
+        for (position, change) in machine.history.iter().enumerate().skip(set.read_up_to) {
+            set.read_up_to = position + 1;
+            let registered = change.gpu().and_then(|gpu| set.registered_at.get(&gpu));
+            match *change {
+                _ if registered.is_none_or(|registered_at| position < *registered_at) => {}
+                Change::Xid { gpu, xid } => {
+                    let (gpu_instance, compute_instance) = (NO_INSTANCE, NO_INSTANCE);
+                    let device = driver::handle_of(gpu);
+                    return Ok(Event {
+                        device,
+                        kind: XID_EVENT,
+                        data: xid,
+                        gpu_instance,
+                        compute_instance,
+                    });
+                }
+                // The error does not say which GPU it was.
+                Change::Lose { .. } => return Err(Error::GpuIsLost),
+                _ => {}
+            }
+        }
+        Err(Error::Timeout)
+    })
+}

@@ -1,0 +1,160 @@
+//! The machine on disk: an append-only journal, and the files a kernel would show.
+
+use std::fs::{self, File, OpenOptions};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use crate::machine::{Change, Machine};
+use crate::models::Model;
+use crate::spec::{Spec, format_uuid};
+
+const JOURNAL: &str = "journal";
+/// Followed by the SPEC, on the journal's first line.
+const HEADER: &str = "gpuslice-sim 1 ";
+/// Every process that has the driver open holds a shared lock on this.
+const CLIENTS: &str = "clients";
+
+pub struct Folder {
+    path: PathBuf,
+    spec: Spec,
+    machine: Machine,
+    journal: BufReader<File>,
+    partial_line: String,
+}
+
+impl Folder {
+    /// Opens the machine in `path`, building it first if there is none.
+    pub fn create(path: &Path, spec: &Spec) -> io::Result<Self> {
+        fs::create_dir_all(path)?;
+        let building = File::open(path)?;
+        building.lock()?;
+        if !path.join(JOURNAL).exists() {
+            if fs::read_dir(path)?.next().is_some() {
+                return Err(io::Error::other("it holds other files; give a new or empty folder"));
+            }
+            write_hardware(path, spec)?;
+            write(&path.join(JOURNAL), format!("{HEADER}{spec}\n"))?;
+        }
+        let folder = Self::open(path)?;
+        if folder.spec.cards != spec.cards {
+            return Err(io::Error::other(format!(
+                "it holds a machine with {}; give another folder",
+                folder.spec
+            )));
+        }
+        Ok(folder)
+    }
+
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let mut journal = BufReader::new(File::open(path.join(JOURNAL))?);
+        let mut header = String::new();
+        journal.read_line(&mut header)?;
+        let spec = header
+            .strip_prefix(HEADER)
+            .ok_or_else(|| io::Error::other("its journal is of an unknown format"))?;
+        let spec: Spec = spec.parse().map_err(io::Error::other)?;
+        Ok(Self {
+            path: path.into(),
+            machine: Machine::new(&spec),
+            spec,
+            journal,
+            partial_line: String::new(),
+        })
+    }
+
+    /// The machine as it is now.
+    pub fn machine(&mut self) -> io::Result<&Machine> {
+        while self.journal.read_line(&mut self.partial_line)? > 0
+            && self.partial_line.ends_with('\n')
+        {
+            let line = std::mem::take(&mut self.partial_line);
+            self.machine.apply(line.trim_end().parse().map_err(io::Error::other)?);
+        }
+        Ok(&self.machine)
+    }
+
+    /// Keeps the GPUs from being reset for as long as the result lives.
+    pub fn hold_driver(&self) -> io::Result<File> {
+        let clients = File::open(self.path.join(CLIENTS))?;
+        clients.lock_shared()?;
+        Ok(clients)
+    }
+
+    pub fn change(&mut self, change: Change) -> io::Result<()> {
+        check(self.machine()?, change).map_err(io::Error::other)?;
+        let clients = File::open(self.path.join(CLIENTS))?;
+        if matches!(change, Change::Reset { .. } | Change::ReloadDriver | Change::Reboot) {
+            clients
+                .try_lock()
+                .map_err(|_| io::Error::other("the GPUs are in use: a process has NVML open"))?;
+        }
+        match change {
+            Change::ReloadDriver => load_driver(&self.path)?,
+            Change::Reboot => boot(&self.path)?,
+            _ => {}
+        }
+        OpenOptions::new()
+            .append(true)
+            .open(self.path.join(JOURNAL))?
+            .write_all(format!("{change}\n").as_bytes())
+    }
+}
+
+fn check(machine: &Machine, change: Change) -> Result<(), String> {
+    let Some(index) = change.gpu() else { return Ok(()) };
+    let count = machine.gpus.len();
+    let gpu = machine
+        .gpus
+        .get(index as usize)
+        .ok_or(format!("there is no GPU {index}; the machine has {count}"))?;
+    if let (Change::Process { pid, memory_bytes, .. }, Some(total)) =
+        (change, gpu.card.model.memory_bytes())
+    {
+        let others = gpu.used_bytes() - gpu.processes.get(&pid).unwrap_or(&0);
+        let free = (total - Model::RESERVED_BYTES).saturating_sub(others);
+        if memory_bytes > free {
+            return Err(format!("GPU {index} has only {} MiB free", free >> 20));
+        }
+    }
+    Ok(())
+}
+
+fn write(path: &Path, content: impl AsRef<[u8]>) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::write(path, content)
+}
+
+fn write_hardware(root: &Path, spec: &Spec) -> io::Result<()> {
+    for card in &spec.cards {
+        let device = root.join(format!("sys/bus/pci/devices/0000:{:02x}:00.0", card.pci_bus()));
+        write(&device.join("vendor"), "0x10de\n")?;
+        write(&device.join("class"), "0x030200\n")?;
+        write(&device.join("numa_node"), format!("{}\n", card.numa_node))?;
+        write(&root.join(format!("dev/nvidia{}", card.index)), "")?;
+    }
+    for empty in ["dev/nvidiactl", "dev/nvidia-uvm", "dev/nvidia-uvm-tools", CLIENTS] {
+        write(&root.join(empty), "")?;
+    }
+    write(&root.join("sys/class/dmi/id/product_name"), "gpuslice simulator\n")?;
+    boot(root)
+}
+
+fn boot(root: &Path) -> io::Result<()> {
+    write(&root.join("proc/sys/kernel/random/boot_id"), random_uuid() + "\n")?;
+    load_driver(root)
+}
+
+/// As in sysfs, each load gives the module's folder an inode that it has not had before.
+fn load_driver(root: &Path) -> io::Result<()> {
+    let module = root.join("sys/module/nvidia");
+    if module.exists() {
+        fs::rename(&module, module.with_file_name(format!(".unloaded-{}", random_uuid())))?;
+    }
+    write(&module.join("version"), format!("{}\n", crate::DRIVER_VERSION))
+}
+
+fn random_uuid() -> String {
+    let random = || u128::from(RandomState::new().hash_one(0));
+    format_uuid(random() << 64 | random())
+}

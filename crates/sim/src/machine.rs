@@ -1,0 +1,144 @@
+//! The machine's state: its hardware, with every change so far applied in order.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use crate::spec::{Card, Spec};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Xid {
+        gpu: u32,
+        xid: u64,
+    },
+    /// The GPU falls off the bus.
+    Lose {
+        gpu: u32,
+    },
+    Reset {
+        gpu: u32,
+    },
+    Process {
+        gpu: u32,
+        pid: u32,
+        memory_bytes: u64,
+    },
+    Exit {
+        pid: u32,
+    },
+    /// Driver calls block until `Unhang`.
+    Hang,
+    Unhang,
+    ReloadDriver,
+    Reboot,
+}
+
+impl Change {
+    pub fn gpu(self) -> Option<u32> {
+        match self {
+            Self::Xid { gpu, .. }
+            | Self::Lose { gpu }
+            | Self::Reset { gpu }
+            | Self::Process { gpu, .. } => Some(gpu),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Xid { gpu, xid } => write!(f, "xid {gpu} {xid}"),
+            Self::Lose { gpu } => write!(f, "lose {gpu}"),
+            Self::Reset { gpu } => write!(f, "reset {gpu}"),
+            Self::Process { gpu, pid, memory_bytes } => {
+                write!(f, "process {gpu} {pid} {memory_bytes}")
+            }
+            Self::Exit { pid } => write!(f, "exit {pid}"),
+            Self::Hang => f.write_str("hang"),
+            Self::Unhang => f.write_str("unhang"),
+            Self::ReloadDriver => f.write_str("reload-driver"),
+            Self::Reboot => f.write_str("reboot"),
+        }
+    }
+}
+
+impl FromStr for Change {
+    type Err = Box<dyn std::error::Error + Send + Sync>;
+
+    fn from_str(line: &str) -> Result<Self, Self::Err> {
+        Ok(match line.split(' ').collect::<Vec<_>>()[..] {
+            ["xid", gpu, xid] => Self::Xid { gpu: gpu.parse()?, xid: xid.parse()? },
+            ["lose", gpu] => Self::Lose { gpu: gpu.parse()? },
+            ["reset", gpu] => Self::Reset { gpu: gpu.parse()? },
+            ["process", gpu, pid, bytes] => {
+                Self::Process { gpu: gpu.parse()?, pid: pid.parse()?, memory_bytes: bytes.parse()? }
+            }
+            ["exit", pid] => Self::Exit { pid: pid.parse()? },
+            ["hang"] => Self::Hang,
+            ["unhang"] => Self::Unhang,
+            ["reload-driver"] => Self::ReloadDriver,
+            ["reboot"] => Self::Reboot,
+            _ => return Err(format!("the journal holds an unknown change, {line:?}").into()),
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    pub card: Card,
+    pub lost: bool,
+    /// Memory in bytes, by host PID.
+    pub processes: BTreeMap<u32, u64>,
+}
+
+impl Gpu {
+    pub fn used_bytes(&self) -> u64 {
+        self.processes.values().fold(0, |sum, bytes| sum.saturating_add(*bytes))
+    }
+
+    fn reset(&mut self) {
+        self.lost = false;
+        self.processes.clear();
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub gpus: Vec<Gpu>,
+    pub hung: bool,
+    /// Event sets read on from where they last stopped.
+    pub history: Vec<Change>,
+}
+
+impl Machine {
+    pub fn new(spec: &Spec) -> Self {
+        let gpus = spec.cards.iter().map(|card| Gpu {
+            card: card.clone(),
+            lost: false,
+            processes: BTreeMap::new(),
+        });
+        Self { gpus: gpus.collect(), hung: false, history: Vec::new() }
+    }
+
+    pub fn apply(&mut self, change: Change) {
+        self.history.push(change);
+        match (change, change.gpu().and_then(|index| self.gpus.get_mut(index as usize))) {
+            (Change::Lose { .. }, Some(gpu)) => gpu.lost = true,
+            (Change::Reset { .. }, Some(gpu)) => gpu.reset(),
+            (Change::Process { pid, memory_bytes, .. }, Some(gpu)) => {
+                _ = gpu.processes.insert(pid, memory_bytes)
+            }
+            (Change::Exit { pid }, _) => {
+                self.gpus.iter_mut().for_each(|gpu| _ = gpu.processes.remove(&pid))
+            }
+            (Change::Hang | Change::Unhang, _) => self.hung = change == Change::Hang,
+            (Change::ReloadDriver | Change::Reboot, _) => {
+                self.hung = false;
+                self.gpus.iter_mut().for_each(Gpu::reset);
+            }
+            _ => {}
+        }
+    }
+}
