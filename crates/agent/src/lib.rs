@@ -1,1 +1,77 @@
+//! The node agent: one event loop that owns the state, and an adapter for each outside system.
+//!
+//! Adapters run as their own tasks or threads and speak to the loop only in messages, so a slow
+//! API server, disk or driver never holds up the kubelet.
 
+mod cluster;
+mod config_watch;
+pub mod control;
+mod driver_state;
+mod event_loop;
+mod folder_watch;
+mod http;
+mod keeper;
+mod kubelet_records;
+mod machine;
+mod nvml;
+mod plugin;
+mod startup;
+mod state_folder;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use gpuslice_config::{Overrides, Profile, Selection};
+use gpuslice_core::health::Checks;
+
+pub use http::Listen;
+
+pub struct Options {
+    pub config_file: Option<PathBuf>,
+    pub overrides: Overrides,
+    pub selection: Selection,
+    pub checks: Checks,
+    pub kubelet_dir: PathBuf,
+    /// Where the agent's sockets go.
+    pub plugin_folder: PathBuf,
+    /// None serves the sockets without registering them.
+    pub registration_socket: Option<PathBuf>,
+    pub state_dir: PathBuf,
+    pub listen: Listen,
+    /// The folder that holds `sys`, `proc` and `dev`.
+    pub machine_root: PathBuf,
+    pub idle_without_gpus: bool,
+    pub node_name: Option<String>,
+    /// The node label that names the profile.
+    pub profile_label: String,
+}
+
+/// Runs until a signal asks it to stop.
+pub fn run(options: Options) -> Result<()> {
+    // Unlike the file, flags cannot be put right while the agent runs.
+    let errors = gpuslice_config::parse(&Profile::default(), &options.overrides).report.errors;
+    if !errors.is_empty() {
+        bail!(errors.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"));
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start")?;
+    let outcome = runtime.block_on(startup::run(options));
+    // A read stuck on a dead mount must not keep the process alive.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// An error and its causes on one line. Libraries often repeat a cause in their own message.
+fn explain(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for cause in
+        std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string)
+    {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::health::Probe;
+
 pub const MIB: u64 = 1 << 20;
 
 /// Whatever the driver would not say is `None`. Stored in the state file.
@@ -88,6 +90,6 @@ pub struct VirtualGpu {
 pub struct Survey {
     pub host: Host,
     pub gpus: Vec<Gpu>,
-    /// The indices that the driver counts but cannot identify, with its reason.
-    pub unreadable: BTreeMap<u32, String>,
+    /// The indices that the driver counts but cannot identify.
+    pub unreadable: BTreeMap<u32, Probe>,
 }

@@ -120,18 +120,23 @@ impl Node {
             if gpus.iter().any(|gpu| gpu.uuid == known.uuid) {
                 continue;
             }
-            let reason = match unreadable.remove(&known.index) {
-                Some(reason) => reason,
+            let probe = match unreadable.remove(&known.index) {
+                Some(probe) => probe,
                 // Cards are not taken out of a running machine, but they are between boots.
                 None if epoch.is_after(&self.epoch) => continue,
                 None => {
                     self.absent.insert(known.uuid.clone());
-                    "the driver no longer lists it".into()
+                    Probe::Lost("the driver no longer lists it".into())
                 }
             };
-            self.health.probed(&known.uuid, Probe::Lost(reason), &epoch);
+            self.health.probed(&known.uuid, probe, &epoch);
             gpus.push(known);
         }
+        let reasons = unreadable.into_iter().filter_map(|(index, probe)| match probe {
+            Probe::Lost(reason) | Probe::Failing(reason) => Some((index, reason)),
+            Probe::Good => None,
+        });
+        let unreadable: BTreeMap<_, _> = reasons.collect();
         for (index, reason) in
             unreadable.iter().filter(|(index, _)| !self.unidentified.contains_key(index))
         {

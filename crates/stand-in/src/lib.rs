@@ -1,1 +1,128 @@
+//! As much of a kubelet as a device plugin can see, on real sockets. It runs no containers.
 
+mod records;
+mod services;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use gpuslice_kubelet_api::device_plugin::{
+    AllocateRequest, Choice, ContainerEdits, DeviceIds, PreferredRequest,
+};
+use gpuslice_kubelet_api::{CHECKPOINT, PLUGIN_FOLDER};
+use tokio::sync::watch;
+
+pub use records::{Grant, Plugin, Records};
+use services::Services;
+
+/// Long enough for a busy machine; only a failure waits this long.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Kubelet {
+    folder: PathBuf,
+    records: watch::Sender<Records>,
+    services: Option<Services>,
+}
+
+impl Kubelet {
+    /// `folder` stands for `/var/lib/kubelet`.
+    pub fn start(folder: &Path) -> Result<Self> {
+        let records = watch::Sender::new(Records::default());
+        let mut kubelet = Self { folder: folder.into(), records, services: None };
+        kubelet.resume()?;
+        Ok(kubelet)
+    }
+
+    /// Pods keep their devices, as their containers would keep running.
+    pub async fn stop(&mut self) {
+        if let Some(services) = self.services.take() {
+            services.stop().await;
+        }
+        self.records.send_modify(|records| records.plugins = BTreeMap::new());
+    }
+
+    /// Like the kubelet, removes every plugin's socket before it opens its own.
+    pub fn resume(&mut self) -> Result<()> {
+        let plugins = self.folder.join(PLUGIN_FOLDER);
+        fs::create_dir_all(&plugins)?;
+        for entry in fs::read_dir(&plugins)?.collect::<Result<Vec<_>, _>>()? {
+            if entry.file_type()?.is_socket() {
+                _ = fs::remove_file(entry.path());
+            }
+        }
+        self.write_checkpoint()?;
+        self.services = Some(Services::start(&self.folder, self.records.clone())?);
+        Ok(())
+    }
+
+    pub fn records(&self) -> Records {
+        self.records.borrow().clone()
+    }
+
+    pub async fn wait_until(&self, condition: impl FnMut(&Records) -> bool) -> Result<()> {
+        let mut records = self.records.subscribe();
+        match tokio::time::timeout(PATIENCE, records.wait_for(condition)).await {
+            Ok(_) => Ok(()),
+            Err(_) => bail!(
+                "gave up waiting for the device plugin; the kubelet has {}",
+                self.records().summary()
+            ),
+        }
+    }
+
+    /// Admits a pod of one container, or says why the kubelet would not.
+    pub async fn admit(
+        &self,
+        pod: &str,
+        resource: &str,
+        count: usize,
+    ) -> Result<(Grant, ContainerEdits)> {
+        let (mut client, available) = {
+            let records = self.records.borrow();
+            let plugin = records
+                .plugins
+                .get(resource)
+                .with_context(|| format!("no plugin offers {resource}"))?;
+            (plugin.client.clone(), records.free(resource))
+        };
+        ensure!(available.len() >= count, "Insufficient {resource}");
+        let choice = Choice {
+            available: available.clone(),
+            must_include: Vec::new(),
+            size: count.try_into()?,
+        };
+        let preferred =
+            client.get_preferred_allocation(PreferredRequest { containers: vec![choice] }).await?;
+        let ids = preferred.into_inner().containers.pop().unwrap_or_default().ids;
+        ensure!(
+            ids.len() == count && ids.iter().all(|id| available.contains(id)),
+            "the plugin prefers {ids:?}"
+        );
+
+        let request = AllocateRequest { containers: vec![DeviceIds { ids: ids.clone() }] };
+        let edits = client
+            .allocate(request)
+            .await?
+            .into_inner()
+            .containers
+            .pop()
+            .context("Allocate gave nothing")?;
+        let grant = Grant { resource: resource.into(), ids };
+        self.records.send_modify(|records| _ = records.pods.insert(pod.into(), grant.clone()));
+        self.write_checkpoint()?;
+        Ok((grant, edits))
+    }
+
+    /// Like the kubelet, leaves the pod in the checkpoint until something else rewrites that.
+    pub fn finish(&self, pod: &str) {
+        self.records.send_modify(|records| _ = records.pods.remove(pod));
+    }
+
+    fn write_checkpoint(&self) -> std::io::Result<()> {
+        self.records.borrow().write_checkpoint(&self.folder.join(PLUGIN_FOLDER).join(CHECKPOINT))
+    }
+}

@@ -1,7 +1,8 @@
 use super::*;
 
 fn survey(answering: u32, unreadable: &[u32]) -> Survey {
-    let unreadable = unreadable.iter().map(|index| (*index, "GPU is lost".into())).collect();
+    let unreadable =
+        unreadable.iter().map(|index| (*index, Probe::Lost("GPU is lost".into()))).collect();
     Survey { gpus: gpus(answering), unreadable, ..Survey::default() }
 }
 

@@ -1,0 +1,54 @@
+//! Posts notices as Events on the Node.
+
+use std::time::Duration;
+
+use gpuslice_core::notice::Notice;
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::jiff::Timestamp;
+use kube::{Api, Client};
+use tokio::sync::mpsc;
+use tracing::warn;
+
+/// Where Kubernetes keeps the Events of objects that have no namespace.
+const NAMESPACE: &str = "default";
+const LONGEST_MESSAGE: usize = 1024;
+const RETRY_SECONDS: [u64; 5] = [1, 2, 5, 15, 30];
+
+pub async fn post_all(client: Client, node: &str, mut queue: mpsc::Receiver<Notice>) {
+    let events = Api::<Event>::namespaced(client, NAMESPACE);
+    while let Some(notice) = queue.recv().await {
+        let (event, mut waits) = (event(node, notice), RETRY_SECONDS.into_iter());
+        while let Err(error) = super::call(events.create(&Default::default(), &event)).await {
+            let Some(wait) = waits.next() else {
+                warn!(error, reason = event.reason, "cannot post an Event");
+                break;
+            };
+            tokio::time::sleep(Duration::from_secs(wait)).await;
+        }
+    }
+}
+
+fn event(node: &str, Notice { is_warning, reason, mut message }: Notice) -> Event {
+    message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+    let now = Some(Time(Timestamp::now()));
+    Event {
+        metadata: ObjectMeta { generate_name: Some("gpuslice-".into()), ..Default::default() },
+        involved_object: ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Node".into()),
+            name: Some(node.into()),
+            // The kubelet's convention, by which `kubectl describe node` finds them.
+            uid: Some(node.into()),
+            ..Default::default()
+        },
+        type_: Some(if is_warning { "Warning" } else { "Normal" }.into()),
+        reason: Some(reason.into()),
+        message: Some(message),
+        source: Some(EventSource { component: Some("gpuslice".into()), host: Some(node.into()) }),
+        first_timestamp: now.clone(),
+        last_timestamp: now,
+        count: Some(1),
+        ..Default::default()
+    }
+}

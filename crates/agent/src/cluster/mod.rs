@@ -1,0 +1,90 @@
+//! The API server: this Node's labels, and Events about it. The agent works without one.
+
+mod events;
+mod node_labels;
+
+use std::time::Duration;
+
+use gpuslice_core::labels::Labels;
+use gpuslice_core::notice::Notice;
+use kube::{Client, Config};
+use tokio::sync::{mpsc, watch};
+use tracing::{info, warn};
+
+use crate::event_loop::Inbox;
+
+const MOST_QUEUED_EVENTS: usize = 64;
+const CALL_PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_RETRY: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WantedLabels {
+    pub labels: Labels,
+    pub with_timestamp: bool,
+}
+
+pub struct Cluster {
+    labels: watch::Sender<Option<WantedLabels>>,
+    notices: mpsc::Sender<Notice>,
+}
+
+impl Cluster {
+    /// None without a cluster. `~/.kube/config` is never tried: an agent started by hand must not
+    /// label a node in whatever cluster that happens to name.
+    pub fn start(node_name: Option<&str>, profile_label: &str, inbox: Inbox) -> Option<Self> {
+        let is_set = |variable| std::env::var_os(variable).is_some_and(|value| !value.is_empty());
+        let from_file = is_set("KUBECONFIG");
+        let Some(node) = node_name.filter(|_| from_file || is_set("KUBERNETES_SERVICE_HOST"))
+        else {
+            info!("no labels or Events: they need NODE_NAME, and KUBECONFIG or a service account");
+            return None;
+        };
+        let (node, profile_label) = (node.to_owned(), profile_label.to_owned());
+        let (labels, wanted) = watch::channel(None);
+        let (notices, queue) = mpsc::channel(MOST_QUEUED_EVENTS);
+        tokio::spawn(async move {
+            let client = loop {
+                match connect(from_file).await {
+                    Ok(client) => break client,
+                    Err(error) => warn!(
+                        error = crate::explain(error.as_ref()),
+                        "cannot set up the API client"
+                    ),
+                }
+                tokio::time::sleep(CONNECT_RETRY).await;
+            };
+            tokio::join!(
+                node_labels::follow(client.clone(), &node, &profile_label, wanted, inbox),
+                events::post_all(client, &node, queue),
+            );
+        });
+        Some(Self { labels, notices })
+    }
+
+    pub fn label(&self, wanted: WantedLabels) {
+        if self.labels.borrow().as_ref() != Some(&wanted) {
+            self.labels.send_replace(Some(wanted));
+        }
+    }
+
+    /// Dropped if the queue is full; every notice is in the log too.
+    pub fn post(&self, notice: Notice) {
+        _ = self.notices.try_send(notice);
+    }
+}
+
+async fn connect(from_file: bool) -> anyhow::Result<Client> {
+    let config = if from_file {
+        Config::from_kubeconfig(&Default::default()).await?
+    } else {
+        Config::incluster()?
+    };
+    Ok(Client::try_from(config)?)
+}
+
+async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, String> {
+    let answer = tokio::time::timeout(CALL_PATIENCE, request)
+        .await
+        .map_err(|_| "the API server did not answer")?;
+    answer.map_err(|error| crate::explain(&error))
+}

@@ -1,0 +1,91 @@
+//! Watches this Node's labels: reads the one that picks the profile, and keeps ours in line.
+
+use std::pin::pin;
+use std::time::{Duration, UNIX_EPOCH};
+
+use futures_util::StreamExt;
+use gpuslice_core::labels::{self, Labels};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{PartialObjectMeta, Patch};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, Client};
+use serde_json::json;
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use super::WantedLabels;
+use crate::event_loop::{Inbox, Input};
+
+/// The pause after a write doubles while the same labels need writing again and again, which
+/// bounds a quarrel with another writer.
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+type Nodes = Api<PartialObjectMeta<Node>>;
+
+pub async fn follow(
+    client: Client,
+    node: &str,
+    profile_label: &str,
+    wanted: watch::Receiver<Option<WantedLabels>>,
+    inbox: Inbox,
+) {
+    let nodes = Nodes::all(client);
+    let (seen, current) = watch::channel(None);
+    let read = async {
+        let only_this =
+            watcher::Config::default().fields(&format!("metadata.name={node}")).any_semantic();
+        let mut updates = pin!(watcher(nodes.clone(), only_this).default_backoff());
+        while let Some(update) = updates.next().await {
+            match update {
+                Ok(watcher::Event::Apply(found) | watcher::Event::InitApply(found)) => {
+                    let labels = found.metadata.labels.unwrap_or_default();
+                    inbox.send(Input::ProfileLabel(
+                        labels.get(profile_label).cloned().unwrap_or_default(),
+                    ));
+                    seen.send_replace(Some(labels));
+                }
+                Ok(watcher::Event::InitDone) if seen.borrow().is_none() => {
+                    warn!(node, "there is no such Node; check NODE_NAME")
+                }
+                Ok(_) => {}
+                Err(error) => warn!(error = crate::explain(&error), "cannot watch the Node"),
+            }
+        }
+    };
+    tokio::join!(read, write(&nodes, node, current, wanted));
+}
+
+async fn write(
+    nodes: &Nodes,
+    node: &str,
+    mut current: watch::Receiver<Option<Labels>>,
+    mut wanted: watch::Receiver<Option<WantedLabels>>,
+) {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let changes = match (&*current.borrow_and_update(), &*wanted.borrow_and_update()) {
+            (Some(current), Some(wanted)) => {
+                let timestamp = UNIX_EPOCH.elapsed().ok().filter(|_| wanted.with_timestamp);
+                labels::changes(current, &wanted.labels, timestamp.map(|since| since.as_secs()))
+            }
+            _ => Default::default(),
+        };
+        let is_settled = changes.is_empty();
+        if !is_settled {
+            let patch = Patch::Merge(json!({"metadata": {"labels": changes}}));
+            match super::call(nodes.patch(node, &Default::default(), &patch)).await {
+                Ok(_) => info!(changed = changes.len(), "labelled the Node"),
+                Err(error) => warn!(error, "cannot label the Node"),
+            }
+        }
+        tokio::select! {
+            changed = wanted.changed() => match changed {
+                Ok(()) => pause = FIRST_PAUSE,
+                Err(_) => return,
+            },
+            Ok(()) = current.changed(), if is_settled => {}
+            () = tokio::time::sleep(pause), if !is_settled => pause = LONGEST_PAUSE.min(2 * pause),
+        }
+    }
+}

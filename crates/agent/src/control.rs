@@ -1,0 +1,128 @@
+//! An administrator's requests, as one line of JSON each way on a socket in the state folder.
+//! HTTP stays read-only, since any pod can reach it.
+
+use std::fs::{self, Permissions};
+use std::io::{self, BufRead, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use gpuslice_core::node::Node;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+
+use crate::driver_state::DriverState;
+use crate::event_loop::{Inbox, Input};
+use crate::nvml::{Command, Driver, LONGEST_RELEASE};
+use crate::state_folder::StateFolder;
+
+pub(crate) const SOCKET: &str = "control.sock";
+const DRIVER_PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_REQUEST: u64 = 4096;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// By index or UUID.
+    ClearFault(String),
+    Release,
+    Resume,
+}
+
+/// Either way, words for the administrator.
+pub(crate) type Answer = Result<String, String>;
+
+/// Asks the agent that owns `state_dir`. A fault can be cleared while no agent runs, too.
+pub fn ask(state_dir: &Path, request: &Request) -> Result<String> {
+    let socket = state_dir.join(SOCKET);
+    let mut stream = match (std::os::unix::net::UnixStream::connect(&socket), request) {
+        (Ok(stream), _) => stream,
+        (Err(cause), Request::ClearFault(gpu)) if is_nobody_home(&cause) && state_dir.is_dir() => {
+            return clear_stored_fault(state_dir, gpu);
+        }
+        (Err(cause), _) => {
+            let place = socket.display();
+            return Err(anyhow!(
+                "no agent answers at {place}: {cause}. Run this in the agent's pod, or give its --state-dir"
+            ));
+        }
+    };
+    stream.set_read_timeout(Some(2 * DRIVER_PATIENCE))?;
+    writeln!(stream, "{}", serde_json::to_string(request)?)?;
+    let mut line = String::new();
+    io::BufReader::new(stream).read_line(&mut line).context("the agent did not answer")?;
+    serde_json::from_str::<Answer>(&line)
+        .context("the agent did not answer")?
+        .map_err(|refusal| anyhow!(refusal))
+}
+
+fn is_nobody_home(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
+}
+
+fn clear_stored_fault(state_dir: &Path, gpu: &str) -> Result<String> {
+    let folder = StateFolder::open(state_dir)?;
+    let mut node =
+        Node::new(Default::default(), Default::default(), Default::default(), folder.load()?);
+    let outcome = node.clear_fault(gpu).map_err(|refusal| anyhow!(refusal))?;
+    folder.save(&node.remembered())?;
+    Ok(format!("{outcome}; no agent is running, and the next one will probe it"))
+}
+
+/// The caller must own the state folder, since an earlier socket is replaced.
+pub(crate) fn serve(state_dir: &Path, driver: Driver, inbox: Inbox) -> io::Result<()> {
+    let socket = state_dir.join(SOCKET);
+    _ = fs::remove_file(&socket);
+    let listener = UnixListener::bind(&socket)?;
+    fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    _ = tokio::spawn(converse(stream, driver.clone(), inbox.clone()))
+                }
+                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            }
+        }
+    });
+    Ok(())
+}
+
+async fn converse(mut stream: UnixStream, driver: Driver, inbox: Inbox) -> io::Result<()> {
+    let mut line = String::new();
+    BufReader::new((&mut stream).take(LONGEST_REQUEST)).read_line(&mut line).await?;
+    let answer = match serde_json::from_str(&line) {
+        Ok(request) => carry_out(request, driver, inbox).await,
+        Err(cause) => Err(format!("the agent does not understand the request: {cause}")),
+    };
+    stream.write_all((serde_json::to_string(&answer)? + "\n").as_bytes()).await
+}
+
+async fn carry_out(request: Request, driver: Driver, inbox: Inbox) -> Answer {
+    let command = match request {
+        Request::ClearFault(_) => Command::Probe,
+        Request::Release => Command::Release,
+        Request::Resume => Command::Resume,
+    };
+    let stuck = |_| "an NVML call is stuck; the agent will act on this once it returns, except to clear a fault";
+    _ = tokio::time::timeout(DRIVER_PATIENCE, driver.command(command)).await.map_err(stuck)?;
+    inbox.ask(|reply| Input::Control(request, reply)).await.ok_or("the agent is stopping")?
+}
+
+/// The event loop's part, once the driver's is done.
+pub(crate) fn conclude(request: &Request, driver: &DriverState, node: &mut Node) -> Answer {
+    match (request, driver) {
+        (Request::Release, _) => {
+            let minutes = LONGEST_RELEASE.as_secs() / 60;
+            Ok(format!("NVML is released until `gpuslice driver resume`, or for {minutes} minutes"))
+        }
+        (Request::Resume, DriverState::Watching { .. }) => Ok("GPU health is watched again".into()),
+        (Request::ClearFault(gpu), DriverState::Watching { .. }) => node.clear_fault(gpu),
+        (_, DriverState::Released) => {
+            Err("NVML is released; run `gpuslice driver resume` first".into())
+        }
+        (_, other) => Err(other.problem().unwrap_or("this node has no NVIDIA GPU".into())),
+    }
+}

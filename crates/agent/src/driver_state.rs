@@ -1,0 +1,139 @@
+//! How the agent stands with the driver, and what that means for the process.
+
+use std::time::Duration;
+
+use gpuslice_core::notice::Notice;
+
+use crate::nvml::Report;
+
+/// Probes come every 5 s.
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+/// After a driver upgrade only a new container gets the new libraries.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DriverState {
+    Starting,
+    Watching {
+        heard_at: Duration,
+    },
+    Hung,
+    Released,
+    Unavailable {
+        reason: String,
+        give_up_at: Duration,
+    },
+    /// There is no driver and no NVIDIA GPU to need one.
+    NoGpus,
+}
+
+impl DriverState {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Watching { .. } => "watching",
+            Self::Hung => "hung",
+            Self::Released => "released",
+            Self::Unavailable { .. } => "unavailable",
+            Self::NoGpus => "no_gpus",
+        }
+    }
+
+    /// `needs_no_driver` is asked only when there is none.
+    pub fn after(
+        &self,
+        report: &Report,
+        needs_no_driver: impl FnOnce() -> bool,
+        now: Duration,
+    ) -> Self {
+        match report {
+            Report::Probed { .. } | Report::Xid { .. } => Self::Watching { heard_at: now },
+            Report::Released => Self::Released,
+            Report::Unavailable(_) if needs_no_driver() => Self::NoGpus,
+            Report::Unavailable(reason) => {
+                let give_up_at = match self {
+                    Self::Starting => now,
+                    Self::Unavailable { give_up_at, .. } => *give_up_at,
+                    _ => now + LONGEST_OUTAGE,
+                };
+                Self::Unavailable { reason: reason.clone(), give_up_at }
+            }
+        }
+    }
+
+    pub fn at(&self, now: Duration) -> Self {
+        match self {
+            Self::Watching { heard_at } if now > *heard_at + LONGEST_SILENCE => Self::Hung,
+            other => other.clone(),
+        }
+    }
+
+    pub fn notice_on_entering(&self, next: &Self) -> Option<Notice> {
+        match (self, next) {
+            _ if self.name() == next.name() => None,
+            (_, Self::Starting | Self::NoGpus) | (Self::Starting, Self::Watching { .. }) => None,
+            (_, Self::Watching { .. }) => {
+                Some(Notice::normal("DriverWatched", "GPU health is watched again"))
+            }
+            (_, Self::Released) => Some(Notice::normal(
+                "DriverReleased",
+                "NVML is released, so GPU health is not watched",
+            )),
+            (_, Self::Hung) => Some(Notice::warning(
+                "DriverHung",
+                "An NVML call is stuck, so GPU health is not watched",
+            )),
+            (_, Self::Unavailable { reason, .. }) => {
+                Some(Notice::warning("DriverUnavailable", reason))
+            }
+        }
+    }
+
+    /// Why the agent is not ready, if the driver is why.
+    pub fn problem(&self) -> Option<String> {
+        match self {
+            Self::Starting => Some("waiting for NVML to list the GPUs".into()),
+            Self::Hung => Some("an NVML call is stuck".into()),
+            Self::Unavailable { reason, .. } => Some(reason.clone()),
+            Self::Watching { .. } | Self::Released | Self::NoGpus => None,
+        }
+    }
+
+    /// Why to exit, given `failOnInitError`.
+    pub fn reason_to_exit(&self, now: Duration) -> Option<&str> {
+        match self {
+            Self::Unavailable { reason, give_up_at } if now >= *give_up_at => Some(reason),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_driver_is_fatal_at_start_but_gets_a_minute_later() {
+        let (gone, seconds) = (Report::Unavailable("gone".into()), Duration::from_secs);
+        assert_eq!(
+            DriverState::Starting.after(&gone, || false, seconds(0)).reason_to_exit(seconds(0)),
+            Some("gone")
+        );
+        assert_eq!(DriverState::Starting.after(&gone, || true, seconds(0)).problem(), None);
+        let state = DriverState::Released.after(&gone, || false, seconds(0)).after(
+            &gone,
+            || false,
+            seconds(50),
+        );
+        assert_eq!([59, 60].map(|now| state.reason_to_exit(seconds(now))), [None, Some("gone")]);
+    }
+
+    #[test]
+    fn a_silent_driver_counts_as_hung() {
+        let state = DriverState::Watching { heard_at: Duration::ZERO };
+        assert_eq!(
+            [30, 31].map(|now| state.at(Duration::from_secs(now)).name()),
+            ["watching", "hung"]
+        );
+    }
+}

@@ -1,0 +1,275 @@
+//! The one owner of the node's state. Everything that happens reaches it as an [`Input`].
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use gpuslice_config::{Diagnostic, Raw};
+use gpuslice_core::handover::Edits;
+use gpuslice_core::health::Probe;
+use gpuslice_core::holders::Observation;
+use gpuslice_core::labels::Labels;
+use gpuslice_core::node::{Node, Refusal};
+use gpuslice_core::notice::Notice;
+use gpuslice_core::placement;
+use gpuslice_core::status::Status;
+use gpuslice_kubelet_api::device_plugin::Choice;
+use tokio::sync::{mpsc, oneshot};
+use tracing::{info, warn};
+
+use crate::cluster::{Cluster, WantedLabels};
+use crate::control;
+use crate::driver_state::DriverState;
+use crate::http::Overview;
+use crate::keeper::Keeper;
+use crate::machine::Machine;
+use crate::nvml::Report;
+use crate::plugin::Plugins;
+
+const TICK: Duration = Duration::from_secs(1);
+
+pub enum Input {
+    Config(Result<Raw, Diagnostic>),
+    ProfileLabel(String),
+    Driver(Report),
+    Observed(Observation),
+    Notice(Notice),
+    Prefer(Vec<Choice>, oneshot::Sender<Vec<Vec<String>>>),
+    Allocate {
+        resource: String,
+        containers: Vec<Vec<String>>,
+        reply: oneshot::Sender<Result<Vec<Edits>, Refusal>>,
+    },
+    Control(control::Request, oneshot::Sender<control::Answer>),
+    Overview(oneshot::Sender<Overview>),
+    Stop,
+}
+
+#[derive(Clone)]
+pub struct Inbox(mpsc::UnboundedSender<Input>);
+
+impl Inbox {
+    pub fn new() -> (Self, mpsc::UnboundedReceiver<Input>) {
+        let (sender, inputs) = mpsc::unbounded_channel();
+        (Self(sender), inputs)
+    }
+
+    pub fn send(&self, input: Input) {
+        _ = self.0.send(input);
+    }
+
+    /// None if the loop has ended.
+    pub async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Input) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send(question(reply));
+        answer.await.ok()
+    }
+}
+
+/// What the first offer waits for, so that it is not one that has to be taken back.
+pub struct Awaited {
+    pub holders: bool,
+    pub profile_label_until: Option<Duration>,
+}
+
+pub struct Agent {
+    pub node: Node,
+    pub node_name: Option<String>,
+    pub machine: Machine,
+    pub idle_without_gpus: bool,
+    pub driver: DriverState,
+    pub plugins: Plugins,
+    pub cluster: Option<Cluster>,
+    pub keeper: Option<Keeper>,
+    pub awaited: Awaited,
+    pub labels: Labels,
+    pub clock: Instant,
+}
+
+impl Agent {
+    pub async fn run(&mut self, mut inputs: mpsc::UnboundedReceiver<Input>) -> Result<()> {
+        let mut tick_at = TICK;
+        loop {
+            let deadline =
+                self.node.next_deadline().into_iter().chain(self.awaited.profile_label_until).min();
+            let wake_at = self.clock + deadline.map_or(tick_at, |deadline| deadline.min(tick_at));
+            let changed = match tokio::time::timeout_at(wake_at.into(), inputs.recv()).await {
+                Ok(None | Some(Input::Stop)) => return Ok(()),
+                Ok(Some(input)) => self.handle(input).await,
+                Err(_) => false,
+            };
+            let now = self.clock.elapsed();
+            if changed || deadline.is_some_and(|deadline| deadline <= now) {
+                self.publish().await;
+            }
+            if now >= tick_at {
+                tick_at = now + TICK;
+                self.enter(self.driver.at(now));
+                self.plugins.stop_emptied(now);
+            }
+            if let Some(reason) = self.driver.reason_to_exit(now)
+                && self.node.config().before_hardware().driver.fail_on_init_error
+            {
+                bail!("{reason}");
+            }
+        }
+    }
+
+    /// Returns whether there may be something new to publish.
+    async fn handle(&mut self, input: Input) -> bool {
+        let now = self.clock.elapsed();
+        match input {
+            Input::Config(raw) => self.node.config_read(raw),
+            Input::ProfileLabel(label) => {
+                self.awaited.profile_label_until = None;
+                self.node.profile_label_seen(label);
+            }
+            Input::Driver(report) => self.driver_reported(report, now),
+            Input::Observed(observation) => {
+                let changed = self.node.kubelet_observed(observation);
+                if self.node.take_checkpoint_refresh(now) {
+                    self.plugins.send_again();
+                }
+                return std::mem::take(&mut self.awaited.holders) || changed;
+            }
+            Input::Allocate { resource, containers, reply } => {
+                let driver_root =
+                    self.node.config().plan().map(|plan| plan.config.driver.container_root.clone());
+                let exists = |path: &str| {
+                    self.machine.exists(path)
+                        || driver_root
+                            .iter()
+                            .any(|root| self.machine.exists(&format!("{root}{path}")))
+                };
+                _ = reply.send(self.node.allocate(&resource, &containers, &exists, now));
+                // Granting an offered slot changes no list; granting one that is settling may.
+                return self.node.next_deadline().is_some();
+            }
+            Input::Control(request, reply) => {
+                let answer = control::conclude(&request, &self.driver, &mut self.node);
+                self.publish().await;
+                _ = reply.send(answer);
+                return false;
+            }
+            Input::Prefer(choices, reply) => {
+                _ = reply.send(choices.iter().map(|choice| self.prefer(choice)).collect());
+                return false;
+            }
+            Input::Overview(reply) => {
+                _ = reply.send(self.overview());
+                return false;
+            }
+            Input::Notice(notice) => self.announce(notice),
+            Input::Stop => {}
+        }
+        true
+    }
+
+    fn prefer(&self, Choice { available, must_include, size }: &Choice) -> Vec<String> {
+        self.node.prefer(&placement::Request {
+            available,
+            must_include,
+            size: usize::try_from(*size).unwrap_or(0),
+        })
+    }
+
+    fn driver_reported(&mut self, report: Report, now: Duration) {
+        self.enter(self.driver.after(
+            &report,
+            || self.idle_without_gpus && !self.machine.has_nvidia_gpu(),
+            now,
+        ));
+        match report {
+            Report::Probed { survey, probes } => {
+                if let Some((survey, epoch)) = survey {
+                    info!(
+                        gpus = survey.gpus.len(),
+                        driver = survey.host.driver_version,
+                        "surveyed the GPUs"
+                    );
+                    self.node.surveyed(*survey, epoch);
+                }
+                probes.into_iter().for_each(|(uuid, probe)| self.node.probed(&uuid, probe));
+            }
+            Report::Xid { uuid, xid } => {
+                info!(gpu = uuid, xid, "the driver reported an XID");
+                self.node.xid_seen(&uuid, xid);
+            }
+            Report::Unavailable(_) => {
+                let uuids: Vec<_> = self.node.gpus().iter().map(|gpu| gpu.uuid.clone()).collect();
+                uuids.iter().for_each(|uuid| {
+                    self.node.probed(uuid, Probe::Failing("the driver is unavailable".into()))
+                });
+            }
+            Report::Released => {}
+        }
+    }
+
+    fn enter(&mut self, next: DriverState) {
+        if next == DriverState::NoGpus && self.driver != next {
+            info!("this node has no NVIDIA GPU; idling");
+        }
+        self.driver.notice_on_entering(&next).into_iter().for_each(|notice| self.announce(notice));
+        self.driver = next;
+    }
+
+    async fn publish(&mut self) {
+        let now = self.clock.elapsed();
+        if self.awaited.profile_label_until.take_if(|until| *until <= now).is_some() {
+            warn!("the API server is slow; starting without the Node's profile label");
+        }
+        if self.awaited.holders || self.awaited.profile_label_until.is_some() {
+            return;
+        }
+        self.node.advance(now);
+        if let Some(keeper) = &mut self.keeper {
+            keeper.keep(self.node.remembered()).await;
+        }
+        self.plugins.advertise(self.node.advertised(), now);
+        self.node.take_notices().into_iter().for_each(|notice| self.announce(notice));
+        self.publish_labels();
+    }
+
+    fn publish_labels(&mut self) {
+        let Some(settings) = self.node.config().plan().map(|plan| &plan.config.labelling) else {
+            return;
+        };
+        let machine_type = self.machine.machine_type(settings.machine_type_file.as_deref());
+        self.labels = self.node.labels(machine_type.as_deref()).unwrap_or_default();
+        if let Some(cluster) = &self.cluster {
+            cluster.label(WantedLabels {
+                labels: self.labels.clone(),
+                with_timestamp: !settings.no_timestamp,
+            });
+        }
+    }
+
+    fn announce(&self, notice: Notice) {
+        let Notice { is_warning, reason, message } = &notice;
+        if *is_warning {
+            warn!(reason, "{message}")
+        } else {
+            info!(reason, "{message}")
+        }
+        self.cluster.iter().for_each(|cluster| cluster.post(notice.clone()));
+    }
+
+    fn overview(&self) -> Overview {
+        let status = Status::of(&self.node);
+        let mut problems: Vec<_> =
+            self.driver.problem().into_iter().chain(status.config_problem()).collect();
+        problems.extend(self.awaited.holders.then(|| "waiting for the kubelet's records".into()));
+        problems.extend(
+            self.awaited.profile_label_until.map(|_| "waiting for the Node's profile label".into()),
+        );
+        problems.extend(self.plugins.problems());
+        Overview {
+            version: env!("CARGO_PKG_VERSION"),
+            node: self.node_name.clone(),
+            ready: problems.is_empty(),
+            problems,
+            driver: self.driver.name(),
+            status,
+            labels: self.labels.clone(),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The read-only HTTP routes. Each asks the event loop, so an answer shows that it is alive.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Json, Router};
+use gpuslice_core::labels::Labels;
+use gpuslice_core::status::Status;
+use serde::Serialize;
+use tokio::net::TcpListener;
+use tracing::info;
+
+use crate::event_loop::{Inbox, Input};
+
+/// The addresses to try, in order.
+#[derive(Clone, Debug)]
+pub struct Listen(Vec<SocketAddr>);
+
+impl FromStr for Listen {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if let Ok(port) = text.strip_prefix(':').unwrap_or(text).parse() {
+            // The IPv6 wildcard serves IPv4 too, where the kernel has IPv6 at all.
+            return Ok(Self(vec![
+                (Ipv6Addr::UNSPECIFIED, port).into(),
+                (Ipv4Addr::UNSPECIFIED, port).into(),
+            ]));
+        }
+        let address = text.replacen("localhost:", "127.0.0.1:", 1).parse();
+        address
+            .map(|address| Self(vec![address]))
+            .map_err(|_| "expected PORT or IP:PORT, such as 127.0.0.1:9400".into())
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Overview {
+    pub version: &'static str,
+    pub node: Option<String>,
+    pub ready: bool,
+    /// Why the agent is not ready.
+    pub problems: Vec<String>,
+    pub driver: &'static str,
+    #[serde(flatten)]
+    pub status: Status,
+    pub labels: Labels,
+}
+
+pub async fn serve(listen: &Listen, inbox: Inbox) -> Result<()> {
+    let listener = TcpListener::bind(listen.0.as_slice()).await.with_context(|| {
+        let address = listen.0.last().map(ToString::to_string).unwrap_or_default();
+        format!("cannot listen on {address}; choose another address with --listen")
+    })?;
+    info!(address = %listener.local_addr()?, "serving HTTP");
+    let routes = Router::new()
+        .route("/healthz", get(async |inbox| overview(inbox).await.map(|_| "ok\n")))
+        .route("/readyz", get(readiness))
+        .route("/v1/status", get(async |inbox| overview(inbox).await.map(Json)));
+    tokio::spawn(axum::serve(listener, routes.with_state(inbox)).into_future());
+    Ok(())
+}
+
+async fn overview(State(inbox): State<Inbox>) -> Result<Overview, (StatusCode, String)> {
+    inbox
+        .ask(Input::Overview)
+        .await
+        .ok_or((StatusCode::SERVICE_UNAVAILABLE, "the agent is stopping\n".into()))
+}
+
+async fn readiness(inbox: State<Inbox>) -> Result<&'static str, (StatusCode, String)> {
+    let Overview { ready, problems, .. } = overview(inbox).await?;
+    if ready {
+        Ok("ok\n")
+    } else {
+        Err((StatusCode::SERVICE_UNAVAILABLE, problems.join("\n") + "\n"))
+    }
+}

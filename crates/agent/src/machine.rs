@@ -1,0 +1,115 @@
+//! What the kernel shows of the machine, under a root that can be moved.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use gpuslice_core::hardware::VirtualGpu;
+use gpuslice_core::health::Epoch;
+
+const PCI_DEVICES: &str = "/sys/bus/pci/devices";
+const NVIDIA_VENDOR: u32 = 0x10de;
+const DISPLAY_CONTROLLER: u32 = 0x03;
+
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub root: PathBuf,
+}
+
+impl Machine {
+    fn path(&self, absolute: &str) -> PathBuf {
+        self.root.join(absolute.trim_start_matches('/'))
+    }
+
+    fn read(&self, path: &str) -> Option<String> {
+        Some(fs::read_to_string(self.path(path)).ok()?.trim().to_owned())
+    }
+
+    pub fn exists(&self, path: &str) -> bool {
+        self.path(path).exists()
+    }
+
+    pub fn machine_type(&self, file: Option<&str>) -> Option<String> {
+        self.read(file.unwrap_or("/sys/class/dmi/id/product_name"))
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        Epoch {
+            boot: self.read("/proc/sys/kernel/random/boot_id"),
+            // sysfs numbers its nodes in sequence, so a module that is loaded again gets a new one.
+            driver_load: fs::metadata(self.path("/sys/module/nvidia"))
+                .ok()
+                .map(|module| module.ino()),
+        }
+    }
+
+    fn pci_number(&self, address: &str, file: &str) -> Option<u32> {
+        u32::from_str_radix(
+            self.read(&format!("{PCI_DEVICES}/{address}/{file}"))?.strip_prefix("0x")?,
+            16,
+        )
+        .ok()
+    }
+
+    /// Class and subclass.
+    pub fn pci_class(&self, address: &str) -> Option<u32> {
+        self.pci_number(address, "class").map(|class| class >> 8)
+    }
+
+    /// None also for the -1 of a machine without NUMA.
+    pub fn numa_node(&self, address: &str) -> Option<u32> {
+        self.read(&format!("{PCI_DEVICES}/{address}/numa_node"))?.parse().ok()
+    }
+
+    pub fn has_nvidia_gpu(&self) -> bool {
+        let devices = fs::read_dir(self.path(PCI_DEVICES)).into_iter().flatten().flatten();
+        devices.filter_map(|device| device.file_name().into_string().ok()).any(|address| {
+            self.pci_number(&address, "vendor") == Some(NVIDIA_VENDOR)
+                && self.pci_class(&address).is_some_and(|class| class >> 8 == DISPLAY_CONTROLLER)
+        })
+    }
+
+    /// Without privilege the kernel shows too little of the PCI config to give the versions.
+    pub fn virtual_gpu(&self, address: &str) -> VirtualGpu {
+        let config =
+            fs::read(self.path(&format!("{PCI_DEVICES}/{address}/config"))).unwrap_or_default();
+        host_driver(&config).unwrap_or_default()
+    }
+}
+
+/// A vGPU host puts its driver's version in record 0 of a vendor capability that is signed `VF`.
+fn host_driver(config: &[u8]) -> Option<VirtualGpu> {
+    const FIRST_CAPABILITY: usize = 0x34;
+    const VENDOR_CAPABILITY: u8 = 0x09;
+    let follow = |pointer: Option<&u8>| config.get(usize::from(*pointer.filter(|at| **at != 0)?)..);
+    let capabilities =
+        std::iter::successors(follow(config.get(FIRST_CAPABILITY)), |it| follow(it.get(1)));
+    let mut records = capabilities.take(48).find_map(|capability| match capability {
+        [VENDOR_CAPABILITY, _, length, b'V', b'F', ..] => capability.get(5..usize::from(*length)),
+        _ => None,
+    })?;
+    while *records.first()? != 0 {
+        records = records.get(usize::from(*records.get(1)?).max(2)..)?;
+    }
+    let text = |from: usize| {
+        Some(String::from_utf8_lossy(records.get(from..from + 10)?).trim_matches('\0').into())
+    };
+    Some(VirtualGpu { host_driver_version: text(2), host_driver_branch: text(12) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::host_driver;
+
+    #[test]
+    fn the_host_driver_is_read_from_the_vendor_capability() {
+        let mut config = vec![0; 0x40];
+        config[0x34] = 0x40;
+        config.extend([0x05, 0x42, 0x09, 0, 30, b'V', b'F', 7, 3, 0, 0, 22]);
+        config.extend(b"570.86.10\0r570_00\0\0\0");
+        let found = host_driver(&config).unwrap();
+        assert_eq!(found.host_driver_version.unwrap(), "570.86.10");
+        assert_eq!(found.host_driver_branch.unwrap(), "r570_00");
+        assert!((0..config.len()).all(|length| host_driver(&config[..length]).is_none()));
+    }
+}

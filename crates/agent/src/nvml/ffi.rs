@@ -1,0 +1,261 @@
+//! NVML, loaded at run time. A symbol that the driver lacks is an error like any other.
+
+use std::ffi::{CStr, c_char};
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::path::Path;
+
+use gpuslice_core::hardware::Memory;
+use nvml_wrapper_sys::bindings::{
+    NvmlLib, nvmlDevice_t, nvmlEventSet_t, nvmlMemory_v2_t, nvmlPciInfo_t,
+};
+
+pub mod code {
+    pub const UNINITIALIZED: u32 = 1;
+    pub const NOT_SUPPORTED: u32 = 3;
+    pub const NO_PERMISSION: u32 = 4;
+    pub const INSUFFICIENT_POWER: u32 = 8;
+    pub const DRIVER_NOT_LOADED: u32 = 9;
+    pub const TIMEOUT: u32 = 10;
+    pub const IRQ_ISSUE: u32 = 11;
+    pub const FUNCTION_NOT_FOUND: u32 = 13;
+    pub const GPU_IS_LOST: u32 = 15;
+    pub const RESET_REQUIRED: u32 = 16;
+}
+
+const XID_EVENT: u64 = 0x8;
+const FABRIC_REGISTERED: u8 = 3;
+/// Above every buffer size that the header names.
+const TEXT_CAPACITY: u32 = 256;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{text}")]
+pub struct Error {
+    pub code: u32,
+    text: String,
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+/// Calls a function by name. Each use passes only handles from the same `Nvml`, plain numbers, and
+/// pointers to locals of the type and size that the header asks for.
+macro_rules! call {
+    ($library:expr, $function:ident($($argument:expr),*)) => {
+        match &$library.$function {
+            // SAFETY: the bindings give the symbol its C signature, the library outlives the call,
+            // and the arguments are as described above.
+            Ok(function) => check(&$library, unsafe { function($($argument),*) }),
+            Err(_) => Err(Error {
+                code: code::FUNCTION_NOT_FOUND,
+                text: concat!("the driver has no ", stringify!($function)).into(),
+            }),
+        }
+    };
+}
+
+/// Calls a function whose last argument is its result.
+macro_rules! get {
+    ($library:expr, $function:ident($($argument:expr),*)) => {{
+        let mut result = MaybeUninit::zeroed();
+        // SAFETY: NVML's results are integers, pointers and structs of them, so zero is valid.
+        call!($library, $function($($argument,)* result.as_mut_ptr())).map(|()| unsafe { result.assume_init() })
+    }};
+}
+
+/// Calls a function whose last arguments are a text buffer and its size.
+macro_rules! get_text {
+    ($library:expr, $function:ident($($argument:expr),*)) => {{
+        let mut buffer = [0; TEXT_CAPACITY as usize];
+        call!($library, $function($($argument,)* buffer.as_mut_ptr(), TEXT_CAPACITY)).map(|()| text(&buffer))
+    }};
+}
+
+fn text(buffer: &[c_char]) -> String {
+    let bytes: Vec<u8> =
+        buffer.iter().map(|c| c.to_ne_bytes()[0]).take_while(|byte| *byte != 0).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+fn check(library: &NvmlLib, code: u32) -> Result<()> {
+    if code == 0 {
+        return Ok(());
+    }
+    // SAFETY: nvmlErrorString takes any code and needs no initialisation.
+    let words = library.nvmlErrorString.as_ref().ok().map(|describe| unsafe { describe(code) });
+    // SAFETY: what it returns, if not null, is a NUL-terminated string that the library owns.
+    let words =
+        words.filter(|words| !words.is_null()).map(|words| unsafe { CStr::from_ptr(words) });
+    Err(Error {
+        code,
+        text: words.map_or(format!("NVML error {code}"), |words| words.to_string_lossy().into()),
+    })
+}
+
+pub struct Library(Box<NvmlLib>);
+
+impl Library {
+    pub fn load(path: &Path) -> std::result::Result<Self, String> {
+        // SAFETY: loading runs the library's initialisers; it is the node's own driver.
+        unsafe { NvmlLib::new(path) }
+            .map(|library| Self(Box::new(library)))
+            .map_err(|cause| crate::explain(&cause))
+    }
+
+    pub fn init(self) -> Result<Nvml> {
+        call!(self.0, nvmlInit_v2()).map(|()| Nvml { library: self.0 })
+    }
+}
+
+/// Lets go of the driver when dropped.
+pub struct Nvml {
+    library: Box<NvmlLib>,
+}
+
+impl Drop for Nvml {
+    fn drop(&mut self) {
+        _ = call!(self.library, nvmlShutdown());
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Device<'a>(nvmlDevice_t, PhantomData<&'a Nvml>);
+
+fn pci_address(info: nvmlPciInfo_t) -> String {
+    // sysfs writes lower case and at least four digits of domain; NVML writes upper case and eight.
+    let written = text(&info.busId).to_ascii_lowercase();
+    let parsed = written
+        .split_once(':')
+        .and_then(|(domain, rest)| Some((u32::from_str_radix(domain, 16).ok()?, rest)));
+    match parsed {
+        Some((domain, rest)) => format!("{domain:04x}:{rest}"),
+        None => format!("{:04x}:{:02x}:{:02x}.0", info.domain, info.bus, info.device),
+    }
+}
+
+impl Nvml {
+    pub fn driver_version(&self) -> Result<String> {
+        get_text!(self.library, nvmlSystemGetDriverVersion())
+    }
+
+    pub fn cuda_version(&self) -> Result<i32> {
+        get!(self.library, nvmlSystemGetCudaDriverVersion())
+    }
+
+    pub fn device_count(&self) -> Result<u32> {
+        get!(self.library, nvmlDeviceGetCount_v2())
+    }
+
+    pub fn device(&self, index: u32) -> Result<Device<'_>> {
+        get!(self.library, nvmlDeviceGetHandleByIndex_v2(index))
+            .map(|handle| Device(handle, PhantomData))
+    }
+
+    pub fn uuid(&self, device: Device) -> Result<String> {
+        get_text!(self.library, nvmlDeviceGetUUID(device.0))
+    }
+
+    pub fn name(&self, device: Device) -> Result<String> {
+        get_text!(self.library, nvmlDeviceGetName(device.0))
+    }
+
+    pub fn minor(&self, device: Device) -> Result<u32> {
+        get!(self.library, nvmlDeviceGetMinorNumber(device.0))
+    }
+
+    /// As sysfs names it.
+    pub fn pci_address(&self, device: Device) -> Result<String> {
+        get!(self.library, nvmlDeviceGetPciInfo_v3(device.0)).map(pci_address)
+    }
+
+    pub fn memory(&self, device: Device) -> Result<Memory> {
+        let version = size_of::<nvmlMemory_v2_t>() as u32 | 2 << 24;
+        let mut memory = nvmlMemory_v2_t { version, total: 0, reserved: 0, free: 0, used: 0 };
+        match call!(self.library, nvmlDeviceGetMemoryInfo_v2(device.0, &mut memory)) {
+            Ok(()) => Ok(Memory { total_bytes: memory.total, reserved_bytes: memory.reserved }),
+            // Older drivers do not tell their reserve.
+            Err(_) => get!(self.library, nvmlDeviceGetMemoryInfo(device.0))
+                .map(|memory| Memory { total_bytes: memory.total, reserved_bytes: 0 }),
+        }
+    }
+
+    pub fn compute_capability(&self, device: Device) -> Result<(u32, u32)> {
+        let mut major = 0;
+        let minor = get!(self.library, nvmlDeviceGetCudaComputeCapability(device.0, &mut major))?;
+        Ok((major.unsigned_abs(), minor.unsigned_abs()))
+    }
+
+    pub fn is_in_mig_mode(&self, device: Device) -> Result<bool> {
+        let mut current = 0;
+        get!(self.library, nvmlDeviceGetMigMode(device.0, &mut current))
+            .map(|_pending| current == 1)
+    }
+
+    pub fn mig_instance_count(&self, device: Device) -> Result<u32> {
+        let most = get!(self.library, nvmlDeviceGetMaxMigDeviceCount(device.0))?;
+        let exists = |at: &u32| {
+            get!(self.library, nvmlDeviceGetMigDeviceHandleByIndex(device.0, *at)).is_ok()
+        };
+        Ok((0..most).filter(exists).count() as u32)
+    }
+
+    pub fn virtualization_mode(&self, device: Device) -> Result<u32> {
+        get!(self.library, nvmlDeviceGetVirtualizationMode(device.0))
+    }
+
+    /// The cluster's UUID and the clique's number, if the GPU has joined a fabric.
+    pub fn fabric(&self, device: Device) -> Result<Option<(u128, u32)>> {
+        let info = get!(self.library, nvmlDeviceGetGpuFabricInfo(device.0))?;
+        let joined = info.state == FABRIC_REGISTERED && info.status == 0;
+        Ok(joined.then_some((u128::from_be_bytes(info.clusterUuid), info.cliqueId)))
+    }
+
+    pub fn common_ancestor(&self, a: Device, b: Device) -> Result<u32> {
+        get!(self.library, nvmlDeviceGetTopologyCommonAncestor(a.0, b.0))
+    }
+
+    pub fn nvlink_is_active(&self, device: Device, link: u32) -> Result<bool> {
+        get!(self.library, nvmlDeviceGetNvLinkState(device.0, link)).map(|state| state == 1)
+    }
+
+    pub fn nvlink_remote_kind(&self, device: Device, link: u32) -> Result<u32> {
+        get!(self.library, nvmlDeviceGetNvLinkRemoteDeviceType(device.0, link))
+    }
+
+    pub fn nvlink_remote_address(&self, device: Device, link: u32) -> Result<String> {
+        get!(self.library, nvmlDeviceGetNvLinkRemotePciInfo_v2(device.0, link)).map(pci_address)
+    }
+
+    pub fn xid_watch(&self) -> Result<XidWatch<'_>> {
+        get!(self.library, nvmlEventSetCreate()).map(|set| XidWatch { library: &self.library, set })
+    }
+}
+
+pub struct XidWatch<'a> {
+    library: &'a NvmlLib,
+    set: nvmlEventSet_t,
+}
+
+impl<'a> XidWatch<'a> {
+    pub fn add(&self, device: Device) -> Result<()> {
+        call!(self.library, nvmlDeviceRegisterEvents(device.0, XID_EVENT, self.set))
+    }
+
+    pub fn wait(&self, timeout_ms: u32) -> Result<Option<(Device<'a>, u64)>> {
+        let mut event = MaybeUninit::zeroed();
+        match call!(self.library, nvmlEventSetWait_v2(self.set, event.as_mut_ptr(), timeout_ms)) {
+            Err(Error { code: code::TIMEOUT, .. }) => Ok(None),
+            outcome => outcome.map(|()| {
+                // SAFETY: the struct holds a pointer and integers, so zero is valid.
+                let event = unsafe { event.assume_init() };
+                (event.eventType == XID_EVENT)
+                    .then_some((Device(event.device, PhantomData), event.eventData))
+            }),
+        }
+    }
+}
+
+impl Drop for XidWatch<'_> {
+    fn drop(&mut self) {
+        _ = call!(self.library, nvmlEventSetFree(self.set));
+    }
+}

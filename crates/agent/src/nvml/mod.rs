@@ -1,0 +1,215 @@
+//! The one thread that calls NVML, since any call may hang.
+
+#[allow(unsafe_code)]
+mod ffi;
+mod survey;
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use gpuslice_core::hardware::Survey;
+use gpuslice_core::health::{Epoch, Probe};
+use tokio::sync::oneshot;
+use tracing::warn;
+
+use crate::event_loop::{Inbox, Input};
+use crate::machine::Machine;
+use ffi::{Library, Nvml, XidWatch};
+use survey::Roll;
+
+const LIBRARY: &str = "libnvidia-ml.so.1";
+/// Under a driver root.
+const LIBRARY_FOLDERS: [&str; 6] = [
+    "usr/lib64",
+    "usr/lib/x86_64-linux-gnu",
+    "usr/lib/aarch64-linux-gnu",
+    "lib64",
+    "lib/x86_64-linux-gnu",
+    "lib/aarch64-linux-gnu",
+];
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// Also the longest that a command waits to be seen.
+const EVENT_WAIT: Duration = Duration::from_millis(200);
+/// So that a forgotten release does not leave the GPUs unwatched for good.
+pub const LONGEST_RELEASE: Duration = Duration::from_secs(600);
+
+pub enum Report {
+    Probed { survey: Option<(Box<Survey>, Epoch)>, probes: Vec<(String, Probe)> },
+    Xid { uuid: String, xid: u64 },
+    Unavailable(String),
+    Released,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Command {
+    Probe,
+    Release,
+    Resume,
+}
+
+/// The second part closes once the command's reports are in the inbox.
+type Order = (Command, oneshot::Sender<()>);
+
+#[derive(Clone)]
+pub struct Driver(mpsc::Sender<Order>);
+
+impl Driver {
+    pub fn spawn(machine: Machine, driver_root: PathBuf, inbox: Inbox) -> std::io::Result<Self> {
+        let (sender, orders) = mpsc::channel();
+        let monitor = Monitor { machine, driver_root, inbox, orders, in_hand: None };
+        std::thread::Builder::new().name("nvml".into()).spawn(move || monitor.run())?;
+        Ok(Self(sender))
+    }
+
+    /// The command is sent at once; awaiting the result waits for it to be carried out.
+    pub fn command(&self, command: Command) -> oneshot::Receiver<()> {
+        let (done, finished) = oneshot::channel();
+        _ = self.0.send((command, done));
+        finished
+    }
+}
+
+enum Phase {
+    Watching,
+    Unavailable(String),
+    Released,
+    Stopped,
+}
+
+struct Monitor {
+    machine: Machine,
+    driver_root: PathBuf,
+    inbox: Inbox,
+    orders: Receiver<Order>,
+    in_hand: Option<oneshot::Sender<()>>,
+}
+
+impl Monitor {
+    fn run(mut self) {
+        let mut phase = Phase::Watching;
+        loop {
+            phase = match phase {
+                Phase::Watching => open(&self.driver_root)
+                    .and_then(|nvml| self.watch(&nvml))
+                    .unwrap_or_else(Phase::Unavailable),
+                Phase::Unavailable(reason) => {
+                    self.report(Report::Unavailable(reason));
+                    self.next_phase(RETRY_INTERVAL).unwrap_or(Phase::Watching)
+                }
+                Phase::Released => self.stay_released(),
+                Phase::Stopped => return,
+            };
+        }
+    }
+
+    fn report(&mut self, report: Report) {
+        self.inbox.send(Input::Driver(report));
+        self.in_hand = None;
+    }
+
+    /// Where the next order leads, or none if `patience` passes without one.
+    fn next_phase(&mut self, patience: Duration) -> Option<Phase> {
+        match self.orders.recv_timeout(patience) {
+            Ok((command, done)) => {
+                self.in_hand = Some(done);
+                Some(if command == Command::Release { Phase::Released } else { Phase::Watching })
+            }
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => Some(Phase::Stopped),
+        }
+    }
+
+    fn stay_released(&mut self) -> Phase {
+        self.report(Report::Released);
+        let until = Instant::now() + LONGEST_RELEASE;
+        while let Ok((command, done)) =
+            self.orders.recv_timeout(until.saturating_duration_since(Instant::now()))
+        {
+            if command != Command::Probe {
+                self.in_hand = Some(done);
+                return if command == Command::Release { Phase::Released } else { Phase::Watching };
+            }
+        }
+        Phase::Watching
+    }
+
+    fn watch(&mut self, nvml: &Nvml) -> Result<Phase, String> {
+        let xids =
+            nvml.xid_watch().inspect_err(|error| warn!(%error, "XIDs cannot be watched")).ok();
+        let mut last: Option<Roll> = None;
+        loop {
+            let roll =
+                Roll::call(nvml).map_err(|error| format!("NVML cannot list the GPUs: {error}"))?;
+            let is_watched =
+                |uuid: &str| last.iter().flat_map(|last| &last.present).any(|gpu| gpu.uuid == uuid);
+            for gpu in roll.present.iter().filter(|gpu| !is_watched(&gpu.uuid)) {
+                if let Some(Err(error)) = xids.as_ref().map(|xids| xids.add(gpu.device)) {
+                    warn!(gpu = gpu.uuid, %error, "this GPU's XIDs cannot be watched");
+                }
+            }
+            let survey = (last.as_ref() != Some(&roll))
+                .then(|| (roll.survey(nvml, &self.machine).into(), self.machine.epoch()));
+            self.report(Report::Probed { survey, probes: roll.probe(nvml) });
+            match self.relay_xids(nvml, xids.as_ref(), last.insert(roll)) {
+                Phase::Watching => {}
+                other => return Ok(other),
+            }
+        }
+    }
+
+    /// Returns when a probe is due or an order comes.
+    fn relay_xids(&mut self, nvml: &Nvml, xids: Option<&XidWatch>, roll: &Roll) -> Phase {
+        let probe_at = Instant::now() + PROBE_INTERVAL;
+        while Instant::now() < probe_at {
+            let began = Instant::now();
+            match xids.map_or(Ok(None), |xids| xids.wait(EVENT_WAIT.as_millis() as u32)) {
+                Ok(Some((device, xid))) => {
+                    let known = roll
+                        .present
+                        .iter()
+                        .find(|gpu| gpu.device == device)
+                        .map(|gpu| gpu.uuid.clone());
+                    match known.or_else(|| nvml.uuid(device).ok()) {
+                        Some(uuid) => self.report(Report::Xid { uuid, xid }),
+                        None => warn!(xid, "an XID came from a GPU that cannot be identified"),
+                    }
+                    if let Some(phase) = self.next_phase(Duration::ZERO) {
+                        return phase;
+                    }
+                }
+                // The error does not say which GPU is at fault; a probe does.
+                Err(error) if error.code == ffi::code::GPU_IS_LOST => {
+                    return self.next_phase(EVENT_WAIT).unwrap_or(Phase::Watching);
+                }
+                // Waiting out the rest keeps a driver that answers at once from being spun on.
+                Ok(None) | Err(_) => {
+                    if let Some(phase) = self.next_phase(EVENT_WAIT.saturating_sub(began.elapsed()))
+                    {
+                        return phase;
+                    }
+                }
+            }
+        }
+        Phase::Watching
+    }
+}
+
+fn open(driver_root: &Path) -> Result<Nvml, String> {
+    let library = Library::load(Path::new(LIBRARY)).or_else(|cause| {
+        let mut candidates =
+            LIBRARY_FOLDERS.iter().map(|folder| driver_root.join(folder).join(LIBRARY));
+        candidates.find(|path| path.exists()).map_or(Err(cause), |path| Library::load(&path))
+    });
+    let library = library.map_err(|cause| {
+        format!(
+            "cannot load NVML ({cause}), on the library path or under {}. Install the NVIDIA driver and, in a pod, \
+             use the NVIDIA container runtime (the chart's runtimeClassName). Without a GPU, try `gpuslice demo`",
+            driver_root.display()
+        )
+    })?;
+    library.init().map_err(|error| {
+        format!("NVML cannot start: {error}. Check that `nvidia-smi` works on this node")
+    })
+}

@@ -1,0 +1,181 @@
+//! Asks NVML what the GPUs are and whether they answer. Only a GPU's UUID is essential.
+
+use std::collections::BTreeMap;
+
+use gpuslice_core::hardware::{Gpu, Host, Link, Mig, PciPath, Survey};
+use gpuslice_core::health::Probe;
+
+use super::ffi::{Device, Error, Nvml, code};
+use crate::machine::Machine;
+
+const MOST_NVLINKS: u32 = 36;
+const REMOTE_IS_SWITCH: u32 = 2;
+const VGPU_GUEST: u32 = 2;
+
+/// What is cheap to ask again. When it differs from last time, a new survey is due.
+#[derive(Default, PartialEq)]
+pub struct Roll<'a> {
+    pub present: Vec<Present<'a>>,
+    unreadable: BTreeMap<u32, Error>,
+}
+
+#[derive(PartialEq)]
+pub struct Present<'a> {
+    pub device: Device<'a>,
+    pub uuid: String,
+    index: u32,
+    mig: Mig,
+    /// A fabric may come up after the agent does.
+    clique: Option<String>,
+}
+
+impl<'a> Roll<'a> {
+    pub fn call(nvml: &'a Nvml) -> Result<Self, Error> {
+        let mut roll = Self::default();
+        for index in 0..nvml.device_count()? {
+            match nvml.device(index).and_then(|device| Ok((device, nvml.uuid(device)?))) {
+                Ok((device, uuid)) => {
+                    roll.present.push(Present {
+                        device,
+                        uuid,
+                        index,
+                        mig: mig(nvml, device),
+                        clique: clique(nvml, device),
+                    });
+                }
+                Err(error)
+                    if matches!(error.code, code::UNINITIALIZED | code::DRIVER_NOT_LOADED) =>
+                {
+                    return Err(error);
+                }
+                Err(error) => _ = roll.unreadable.insert(index, error),
+            }
+        }
+        Ok(roll)
+    }
+
+    pub fn probe(&self, nvml: &Nvml) -> Vec<(String, Probe)> {
+        // The UUID may come from a cache; the memory query goes to the GPU.
+        let probe = |device| match nvml.memory(device) {
+            Err(Error {
+                code: code::NOT_SUPPORTED | code::FUNCTION_NOT_FOUND | code::NO_PERMISSION,
+                ..
+            })
+            | Ok(_) => Probe::Good,
+            Err(error) => verdict(&error),
+        };
+        self.present.iter().map(|gpu| (gpu.uuid.clone(), probe(gpu.device))).collect()
+    }
+
+    pub fn survey(&self, nvml: &Nvml, machine: &Machine) -> Survey {
+        let wirings: Vec<_> = self.present.iter().map(|gpu| Wiring::of(nvml, gpu)).collect();
+        let describe = |wiring: &Wiring| {
+            let (Present { device, uuid, index, mig, clique }, address) =
+                (wiring.gpu, wiring.address.as_deref());
+            let others = wirings.iter().filter(|other| other.gpu.uuid != *uuid);
+            Gpu {
+                index: *index,
+                uuid: uuid.clone(),
+                product: nvml.name(*device).unwrap_or_else(|_| "unknown".into()),
+                memory: nvml.memory(*device).ok(),
+                minor: nvml.minor(*device).ok(),
+                numa_node: address.and_then(|address| machine.numa_node(address)),
+                pci_class: address.and_then(|address| machine.pci_class(address)),
+                compute_capability: nvml.compute_capability(*device).ok(),
+                mig: *mig,
+                clique: clique.clone(),
+                links: others
+                    .map(|other| (other.gpu.uuid.clone(), wiring.link_to(nvml, other)))
+                    .collect(),
+            }
+        };
+        let virtual_gpu =
+            wirings.iter().find(|it| nvml.virtualization_mode(it.gpu.device) == Ok(VGPU_GUEST));
+        Survey {
+            host: Host {
+                driver_version: nvml.driver_version().ok(),
+                cuda_version: nvml.cuda_version().ok().map(i32::unsigned_abs),
+                vgpu: virtual_gpu
+                    .map(|it| machine.virtual_gpu(it.address.as_deref().unwrap_or_default())),
+            },
+            gpus: wirings.iter().map(describe).collect(),
+            unreadable: self
+                .unreadable
+                .iter()
+                .map(|(index, error)| (*index, verdict(error)))
+                .collect(),
+        }
+    }
+}
+
+fn verdict(error: &Error) -> Probe {
+    match error.code {
+        code::GPU_IS_LOST | code::RESET_REQUIRED | code::IRQ_ISSUE | code::INSUFFICIENT_POWER => {
+            Probe::Lost(error.to_string())
+        }
+        _ => Probe::Failing(error.to_string()),
+    }
+}
+
+fn mig(nvml: &Nvml, device: Device) -> Mig {
+    match nvml.is_in_mig_mode(device) {
+        Ok(true) => Mig::Enabled { instances: nvml.mig_instance_count(device).unwrap_or(0) },
+        Ok(false) => Mig::Disabled,
+        Err(_) => Mig::Unsupported,
+    }
+}
+
+fn clique(nvml: &Nvml, device: Device) -> Option<String> {
+    let (cluster, clique) =
+        nvml.fabric(device).ok().flatten().filter(|(cluster, _)| *cluster != 0)?;
+    let hex = format!("{cluster:032x}");
+    Some(format!(
+        "{}.{clique}",
+        [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+    ))
+}
+
+struct Wiring<'a> {
+    gpu: &'a Present<'a>,
+    address: Option<String>,
+    switch_links: u32,
+    /// The far end of each other link.
+    remotes: Vec<String>,
+}
+
+impl<'a> Wiring<'a> {
+    fn of(nvml: &Nvml, gpu: &'a Present<'a>) -> Self {
+        let device = gpu.device;
+        let mut wiring = Self {
+            gpu,
+            address: nvml.pci_address(device).ok(),
+            switch_links: 0,
+            remotes: Vec::new(),
+        };
+        for link in
+            (0..MOST_NVLINKS).filter(|link| nvml.nvlink_is_active(device, *link) == Ok(true))
+        {
+            match nvml.nvlink_remote_kind(device, link) {
+                Ok(REMOTE_IS_SWITCH) => wiring.switch_links += 1,
+                _ => wiring.remotes.extend(nvml.nvlink_remote_address(device, link)),
+            }
+        }
+        wiring
+    }
+
+    fn link_to(&self, nvml: &Nvml, other: &Wiring) -> Link {
+        let direct =
+            self.remotes.iter().filter(|remote| Some(*remote) == other.address.as_ref()).count()
+                as u32;
+        let pci = match nvml.common_ancestor(self.gpu.device, other.gpu.device) {
+            Ok(0) => PciPath::Board,
+            Ok(10) => PciPath::Switch,
+            Ok(20) => PciPath::Switches,
+            Ok(30) => PciPath::HostBridge,
+            Ok(40) => PciPath::Cpu,
+            Ok(50) => PciPath::System,
+            _ => PciPath::Unknown,
+        };
+        Link { pci, nvlinks: direct + self.switch_links.min(other.switch_links) }
+    }
+}

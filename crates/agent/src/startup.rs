@@ -1,0 +1,92 @@
+//! Starts the adapters, runs the event loop, and cleans up after it.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use gpuslice_config::Raw;
+use gpuslice_core::node::Node;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+
+use crate::cluster::Cluster;
+use crate::driver_state::DriverState;
+use crate::event_loop::{Agent, Awaited, Inbox, Input};
+use crate::keeper::Keeper;
+use crate::machine::Machine;
+use crate::nvml::{Command, Driver};
+use crate::plugin::Plugins;
+use crate::{Options, config_watch, control, http, kubelet_records};
+
+/// Only a node's first agent waits; later ones remember the label.
+const PROFILE_LABEL_PATIENCE: Duration = Duration::from_secs(3);
+
+pub async fn run(options: Options) -> Result<()> {
+    let clock = Instant::now();
+    let (inbox, inputs) = Inbox::new();
+    for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::quit()] {
+        let (mut signals, inbox) = (signal(kind)?, inbox.clone());
+        tokio::spawn(async move { signals.recv().await.inspect(|()| inbox.send(Input::Stop)) });
+    }
+    let mut hangups = signal(SignalKind::hangup())?;
+    info!(version = env!("CARGO_PKG_VERSION"), "starting");
+
+    let (keeper, remembered) = Keeper::start(&options.state_dir, &inbox)?;
+    http::serve(&options.listen, inbox.clone()).await?;
+    let mut node = Node::new(options.overrides, options.selection, options.checks, remembered);
+    if let Some(path) = options.config_file {
+        let raw = Raw::read(&path);
+        node.config_read(raw.clone());
+        tokio::spawn(config_watch::follow(path, raw, signal(SignalKind::hangup())?, inbox.clone()));
+    }
+
+    let machine = Machine { root: options.machine_root };
+    let driver_root = node.config().before_hardware().driver.container_root;
+    let driver = Driver::spawn(machine.clone(), driver_root.into(), inbox.clone())?;
+    if keeper.is_some()
+        && let Err(error) = control::serve(&options.state_dir, driver.clone(), inbox.clone())
+    {
+        warn!(%error, "there is no control socket, so `clear-fault` and `driver` cannot reach the agent");
+    }
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            info!("SIGHUP: reading the config and probing the GPUs");
+            drop(driver.command(Command::Probe));
+        }
+    });
+    tokio::spawn(kubelet_records::follow(
+        options.kubelet_dir,
+        options.plugin_folder.clone(),
+        clock,
+        inbox.clone(),
+    ));
+    let cluster =
+        Cluster::start(options.node_name.as_deref(), &options.profile_label, inbox.clone());
+
+    let needs_label = cluster.is_some()
+        && node.config().has_profiles()
+        && node.config().selection.label.is_none();
+    let mut agent = Agent {
+        node,
+        node_name: options.node_name,
+        machine,
+        idle_without_gpus: options.idle_without_gpus,
+        driver: DriverState::Starting,
+        plugins: Plugins::new(options.plugin_folder, options.registration_socket, inbox),
+        cluster,
+        keeper,
+        awaited: Awaited {
+            holders: true,
+            profile_label_until: needs_label.then_some(PROFILE_LABEL_PATIENCE),
+        },
+        labels: Default::default(),
+        clock,
+    };
+    let outcome = agent.run(inputs).await;
+    // Labels stay, so that an upgrade does not disturb pods that select on them.
+    agent.plugins.stop().await;
+    if agent.keeper.is_some() {
+        _ = std::fs::remove_file(options.state_dir.join(control::SOCKET));
+    }
+    info!("stopped");
+    outcome
+}

@@ -1,0 +1,90 @@
+//! What the stand-in knows of plugins and pods.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fs, io};
+
+use gpuslice_kubelet_api::device_plugin::device_plugin_client::DevicePluginClient;
+use gpuslice_kubelet_api::device_plugin::{Device, HEALTHY};
+use gpuslice_kubelet_api::pod_resources::{Container, Devices, Pod};
+use serde_json::json;
+use tonic::transport::Channel;
+
+const CONTAINER: &str = "main";
+
+#[derive(Clone, Debug)]
+pub struct Plugin {
+    pub client: DevicePluginClient<Channel>,
+    pub devices: Vec<Device>,
+    /// Which of the stand-in's registrations this is, counted from 1.
+    pub registration: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Grant {
+    pub resource: String,
+    pub ids: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Records {
+    /// By resource name.
+    pub plugins: BTreeMap<String, Plugin>,
+    /// By pod name.
+    pub pods: BTreeMap<String, Grant>,
+    pub registrations: usize,
+}
+
+impl Records {
+    pub fn devices(&self, resource: &str) -> &[Device] {
+        self.plugins.get(resource).map_or(&[], |plugin| &plugin.devices)
+    }
+
+    pub fn capacity(&self, resource: &str) -> usize {
+        self.devices(resource).len()
+    }
+
+    pub fn allocatable(&self, resource: &str) -> usize {
+        self.devices(resource).iter().filter(|device| device.health == HEALTHY).count()
+    }
+
+    /// Healthy, and held by no pod.
+    pub fn free(&self, resource: &str) -> Vec<String> {
+        let is_held = |id| {
+            self.pods.values().any(|grant| grant.resource == resource && grant.ids.contains(id))
+        };
+        let healthy = self.devices(resource).iter().filter(|device| device.health == HEALTHY);
+        healthy.map(|device| &device.id).filter(|id| !is_held(id)).cloned().collect()
+    }
+
+    pub(crate) fn summary(&self) -> String {
+        let counts =
+            self.plugins.keys().map(|name| (name, self.allocatable(name), self.capacity(name)));
+        format!("(resource, allocatable, capacity) {:?}", counts.collect::<Vec<_>>())
+    }
+
+    pub(crate) fn pod_resources(&self) -> Vec<Pod> {
+        let pod = |(name, grant): (&String, &Grant)| {
+            let device =
+                |id: &String| Devices { resource: grant.resource.clone(), ids: vec![id.clone()] };
+            let container = Container {
+                name: CONTAINER.into(),
+                devices: grant.ids.iter().map(device).collect(),
+            };
+            Pod { name: name.clone(), namespace: "default".into(), containers: vec![container] }
+        };
+        self.pods.iter().map(pod).collect()
+    }
+
+    pub(crate) fn write_checkpoint(&self, path: &Path) -> io::Result<()> {
+        let entries = self.pods.iter().map(|(name, Grant { resource, ids })| {
+            json!({"PodUID": name, "ContainerName": CONTAINER, "ResourceName": resource, "DeviceIDs": {"-1": ids}})
+        });
+        let draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        fs::write(
+            &draft,
+            json!({"Data": {"PodDeviceEntries": entries.collect::<Vec<_>>()}}).to_string(),
+        )?;
+        draft.persist(path).map(drop).map_err(Into::into)
+    }
+}
