@@ -1,1 +1,60 @@
-fn main() {}
+//! The `gpuslice` command.
+
+mod commands;
+mod config_flags;
+mod terminal;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+use commands::{agent, clear_fault, demo, driver, plan, schema, sim, simctl};
+
+/// Share NVIDIA GPUs among Kubernetes pods.
+#[derive(Parser)]
+#[command(name = "gpuslice", version, args_override_self = true)]
+enum Command {
+    /// Serve this node's GPUs to the kubelet
+    Agent(Box<agent::Args>),
+    /// Check a config offline and show what it gives on some hardware
+    Plan(Box<plan::Args>),
+    /// Print the config's JSON Schema, for editors
+    Schema,
+    /// Return a repaired GPU to service
+    ClearFault(clear_fault::Args),
+    /// Make the agent let go of the driver, so that a GPU can be reset, or take it up again
+    Driver(driver::Args),
+    /// Show the agent at work on a simulated node; needs no root, GPU or cluster
+    Demo(demo::Args),
+    /// Run a command on a simulated machine with GPUs
+    Sim(sim::Args),
+    /// Change a simulated machine while it runs
+    Simctl(simctl::Args),
+    #[command(hide = true)]
+    SimSweep(sim::SweepArgs),
+}
+
+fn main() -> ExitCode {
+    let succeeded = |()| ExitCode::SUCCESS;
+    let outcome = match Command::parse() {
+        Command::Agent(args) => agent::run(*args).map(succeeded),
+        Command::Plan(args) => plan::run(*args),
+        Command::Schema => schema::run().map(succeeded),
+        Command::ClearFault(args) => clear_fault::run(args).map(succeeded),
+        Command::Driver(args) => driver::run(args).map(succeeded),
+        Command::Demo(args) => demo::run(args).map(succeeded),
+        Command::Sim(args) => sim::run(args),
+        Command::Simctl(args) => simctl::run(args).map(succeeded),
+        Command::SimSweep(args) => sim::sweep(args).map(succeeded),
+    };
+    outcome.unwrap_or_else(|error| {
+        // A reader such as `head` that has seen enough needs no message.
+        if error
+            .downcast_ref::<io::Error>()
+            .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
+        {
+            terminal::complain(&format!("error: {error:#}"));
+        }
+        ExitCode::FAILURE
+    })
+}

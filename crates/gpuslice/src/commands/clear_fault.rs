@@ -1,0 +1,17 @@
+use anyhow::Result;
+use gpuslice_agent::control::{Request, ask};
+
+use super::StateDir;
+use crate::terminal::say;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The GPU's index or UUID
+    gpu: String,
+    #[command(flatten)]
+    state: StateDir,
+}
+
+pub fn run(Args { gpu, state }: Args) -> Result<()> {
+    Ok(say(&ask(&state.state_dir, &Request::ClearFault(gpu))?)?)
+}

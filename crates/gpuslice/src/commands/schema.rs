@@ -1,0 +1,3 @@
+pub fn run() -> anyhow::Result<()> {
+    Ok(crate::terminal::say_json(&gpuslice_config::json_schema())?)
+}

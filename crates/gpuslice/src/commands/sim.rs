@@ -1,0 +1,115 @@
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+use std::time::Duration;
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, ensure};
+use gpuslice_sim::FOLDER_VARIABLE;
+use gpuslice_sim::folder::Folder;
+use gpuslice_sim::spec::Spec;
+use rustix::process::{Pid, Signal, set_parent_process_death_signal, test_kill_process};
+
+use super::agent::MACHINE_ROOT_VARIABLE;
+use crate::terminal::complain;
+
+const NVML: &[u8] = include_bytes!(env!("SIMULATED_NVML"));
+const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The hardware, as a comma list of [Nx]MODEL: 8xH100, or T4,L40S
+    #[arg(long, value_name = "SPEC")]
+    gpus: Spec,
+    /// Keep the machine in this folder, to use again or to change with `simctl`
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// Kill the command if the process that started it dies
+    #[arg(long)]
+    die_with_parent: bool,
+    #[arg(last = true, required = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+/// Becomes the command, so that its PID, signals and exit status are this process's own.
+pub fn run(args: Args) -> Result<ExitCode> {
+    let (program, arguments) = args.command.split_first().context("give a command after --")?;
+    let folder = match &args.dir {
+        Some(folder) => std::path::absolute(folder)?,
+        None => temporary_folder().context("cannot make a temporary folder")?,
+    };
+    let libraries = folder.join("lib");
+    ensure!(
+        !libraries.to_string_lossy().contains([':', ';']),
+        "LD_LIBRARY_PATH cannot hold {}",
+        libraries.display()
+    );
+    Folder::create(&folder, &args.gpus)
+        .and_then(|_| install(&libraries))
+        .with_context(|| format!("cannot keep the machine in {}", folder.display()))?;
+
+    let mut search_path = OsString::from(libraries);
+    if let Some(inherited) = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty()) {
+        search_path.extend([":".into(), inherited]);
+    }
+    if args.die_with_parent {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+    }
+    let variables = [(FOLDER_VARIABLE, &folder), (MACHINE_ROOT_VARIABLE, &folder)];
+    let failure = Command::new(program)
+        .args(arguments)
+        .envs(variables)
+        .env("LD_LIBRARY_PATH", search_path)
+        .exec();
+    complain(&format!("error: cannot run {}: {failure}", program.display()));
+    // A shell's codes for the same failures.
+    Ok(ExitCode::from(if failure.kind() == io::ErrorKind::NotFound { 127 } else { 126 }))
+}
+
+/// Replaces the file rather than writing into it, since running processes may have it mapped.
+fn install(libraries: &Path) -> io::Result<()> {
+    let library = libraries.join("libnvidia-ml.so.1");
+    if fs::read(&library).is_ok_and(|installed| installed == NVML) {
+        return Ok(());
+    }
+    let draft = library.with_extension(format!("{}.new", std::process::id()));
+    fs::create_dir_all(libraries)?;
+    fs::write(&draft, NVML)?;
+    fs::rename(draft, library)
+}
+
+/// A folder that a sweeper removes once this process, by then the command, has ended.
+fn temporary_folder() -> Result<PathBuf> {
+    let folder = tempfile::Builder::new().prefix("gpuslice-sim-").tempdir()?;
+    sweeper(folder.path(), std::process::id())?.arg("--detach").status()?;
+    Ok(folder.keep())
+}
+
+#[derive(clap::Args)]
+pub struct SweepArgs {
+    folder: PathBuf,
+    pid: u32,
+    /// Hand over to a grandchild, so that the command has no child that it does not know of.
+    #[arg(long)]
+    detach: bool,
+}
+
+fn sweeper(folder: &Path, pid: u32) -> io::Result<Command> {
+    let mut command = Command::new(env::current_exe()?);
+    command.arg("sim-sweep").arg(folder).arg(pid.to_string()).process_group(0);
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    Ok(command)
+}
+
+pub fn sweep(SweepArgs { folder, pid, detach }: SweepArgs) -> Result<()> {
+    if detach {
+        return Ok(sweeper(&folder, pid)?.spawn().map(drop)?);
+    }
+    let pid = Pid::from_raw(pid.try_into()?).context("0 is not a PID")?;
+    while test_kill_process(pid) != Err(rustix::io::Errno::SRCH) {
+        std::thread::sleep(SWEEP_INTERVAL);
+    }
+    Folder::open(&folder).context("this is not a simulated machine")?;
+    Ok(fs::remove_dir_all(folder)?)
+}

@@ -1,0 +1,83 @@
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use gpuslice_core::hardware::MIB;
+use gpuslice_sim::FOLDER_VARIABLE;
+use gpuslice_sim::folder::Folder;
+use gpuslice_sim::machine::{Change, Gpu};
+
+use crate::terminal::{say, table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The machine's folder; already set under `gpuslice sim`
+    #[arg(long, env = FOLDER_VARIABLE, global = true)]
+    dir: Option<PathBuf>,
+    #[command(subcommand)]
+    action: Action,
+}
+
+/// GPUs are given by index.
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List the GPUs and their processes
+    Show,
+    /// Raise an XID
+    Xid { gpu: u32, xid: u64 },
+    /// Make a GPU fall off the bus
+    Lose { gpu: u32 },
+    /// Reset a GPU; like a real reset, fails while a process has NVML open
+    Reset { gpu: u32 },
+    /// Show a process on a GPU, or change its memory
+    Process { gpu: u32, pid: u32, memory_mib: u32 },
+    /// Take a process off every GPU
+    Exit { pid: u32 },
+    /// Make every driver call block
+    Hang,
+    /// Let driver calls return again
+    Unhang,
+    /// Unload and load the driver; fails while a process has NVML open
+    ReloadDriver,
+    /// Give the machine a new boot ID; fails while a process has NVML open
+    Reboot,
+}
+
+pub fn run(Args { dir, action }: Args) -> Result<()> {
+    let dir =
+        dir.context("run this under `gpuslice sim`, or give the machine's folder with --dir")?;
+    let mut folder = Folder::open(&dir)
+        .with_context(|| format!("no simulated machine is in {}", dir.display()))?;
+    let change = match action {
+        Action::Show => {
+            return Ok(say(&table(
+                ["GPU", "UUID", "MODEL", "STATE", "PROCESSES"],
+                folder.machine()?.gpus.iter().map(row),
+            ))?);
+        }
+        Action::Xid { gpu, xid } => Change::Xid { gpu, xid },
+        Action::Lose { gpu } => Change::Lose { gpu },
+        Action::Reset { gpu } => Change::Reset { gpu },
+        Action::Process { gpu, pid, memory_mib } => {
+            Change::Process { gpu, pid, memory_bytes: u64::from(memory_mib) * MIB }
+        }
+        Action::Exit { pid } => Change::Exit { pid },
+        Action::Hang => Change::Hang,
+        Action::Unhang => Change::Unhang,
+        Action::ReloadDriver => Change::ReloadDriver,
+        Action::Reboot => Change::Reboot,
+    };
+    Ok(folder.change(change)?)
+}
+
+fn row(Gpu { card, lost, processes }: &Gpu) -> [String; 5] {
+    let processes: Vec<_> =
+        processes.iter().map(|(pid, bytes)| format!("{pid} ({} MiB)", bytes / MIB)).collect();
+    let state = if *lost { "lost" } else { "ok" };
+    [
+        card.index.to_string(),
+        card.uuid(),
+        card.model.product.into(),
+        state.into(),
+        processes.join(", "),
+    ]
+}

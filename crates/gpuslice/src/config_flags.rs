@@ -1,0 +1,135 @@
+//! The flags and variables that choose or override the config, under NVIDIA's names.
+
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use gpuslice_config::{Override, Overrides, Selection};
+
+#[derive(Args)]
+pub struct ConfigFlags {
+    /// Share every nvidia.com/gpu this many ways, in place of the config's rules
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    replicas: Option<u32>,
+    /// The ConfigMap key or file to use, unless the node's label names one
+    #[arg(long, alias = "default-config", env = "DEFAULT_CONFIG", value_name = "KEY")]
+    profile: Option<String>,
+    /// What to try when no profile is named: named (the key `default`), single, empty
+    #[arg(long, env = "FALLBACK_STRATEGIES", default_value = "named,single", value_name = "LIST")]
+    fallback_strategies: String,
+    #[command(flatten)]
+    nvidia: NvidiaFlags,
+}
+
+impl ConfigFlags {
+    pub fn resolve(self) -> anyhow::Result<(Overrides, Selection)> {
+        let words = self.fallback_strategies.split(',').filter(|word| !word.trim().is_empty());
+        let parse = |word: &str| {
+            word.parse().map_err(|advice| anyhow::anyhow!("fallback strategy {word:?}: {advice}"))
+        };
+        let selection = Selection {
+            label: None,
+            default: self.profile,
+            fallbacks: words.map(parse).collect::<Result<_, _>>()?,
+        };
+        Ok((Overrides { settings: self.nvidia.0, replicas: self.replicas }, selection))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Switch,
+    Value,
+    List,
+}
+
+/// Names (the first, then its aliases), variables, kind, and the config key that it overrides.
+type Flag = (&'static [&'static str], &'static [&'static str], Kind, Option<&'static str>);
+
+#[rustfmt::skip]
+const FLAGS: [Flag; 22] = {
+    use Kind::*;
+    [
+        (&["mig-strategy"], &["MIG_STRATEGY"], Value, Some("flags.migStrategy")),
+        (&["fail-on-init-error"], &["FAIL_ON_INIT_ERROR"], Switch, Some("flags.failOnInitError")),
+        (&["driver-root", "nvidia-driver-root"], &["NVIDIA_DRIVER_ROOT"], Value, Some("flags.nvidiaDriverRoot")),
+        (&["dev-root", "nvidia-dev-root"], &["NVIDIA_DEV_ROOT"], Value, Some("flags.nvidiaDevRoot")),
+        (&["gdrcopy-enabled"], &["GDRCOPY_ENABLED"], Switch, Some("flags.gdrcopyEnabled")),
+        (&["gds-enabled"], &["GDS_ENABLED"], Switch, Some("flags.gdsEnabled")),
+        (&["mofed-enabled"], &["MOFED_ENABLED"], Switch, Some("flags.mofedEnabled")),
+        (&["mps-root"], &["MPS_ROOT"], Value, Some("flags.mpsRoot")),
+        (&["device-discovery-strategy"], &["DEVICE_DISCOVERY_STRATEGY"], Value, Some("flags.deviceDiscoveryStrategy")),
+        (&["pass-device-specs"], &["PASS_DEVICE_SPECS"], Switch, Some("flags.plugin.passDeviceSpecs")),
+        (&["device-list-strategy"], &["DEVICE_LIST_STRATEGY"], List, Some("flags.plugin.deviceListStrategy")),
+        (&["device-id-strategy"], &["DEVICE_ID_STRATEGY"], Value, Some("flags.plugin.deviceIDStrategy")),
+        (&["shared-devices-allocation-policy"], &["SHARED_DEVICES_ALLOCATION_POLICY"], Value,
+            Some("flags.plugin.sharedDevicesAllocationPolicy")),
+        (&["driver-root-ctr-path", "container-driver-root"], &["DRIVER_ROOT_CTR_PATH", "CONTAINER_DRIVER_ROOT"], Value,
+            Some("flags.plugin.containerDriverRoot")),
+        (&["cdi-annotation-prefix"], &["CDI_ANNOTATION_PREFIX"], Value, Some("flags.plugin.cdiAnnotationPrefix")),
+        (&["nvidia-cdi-hook-path", "nvidia-ctk-path"], &["NVIDIA_CDI_HOOK_PATH", "NVIDIA_CTK_PATH"], Value,
+            Some("flags.plugin.nvidiaCTKPath")),
+        (&["cdi-feature-flags"], &["CDI_FEATURE_FLAGS"], List, None),
+        (&["cdi-disable-hooks"], &["CDI_DISABLE_HOOKS"], List, None),
+        (&["imex-channel-ids"], &["IMEX_CHANNEL_IDS"], List, Some("imex.channelIDs")),
+        (&["imex-required"], &["IMEX_REQUIRED"], Switch, Some("imex.required")),
+        (&["no-timestamp"], &["GFD_NO_TIMESTAMP"], Switch, Some("flags.gfd.noTimestamp")),
+        (&["machine-type-file"], &["GFD_MACHINE_TYPE_FILE"], Value, Some("flags.gfd.machineTypeFile")),
+    ]
+};
+
+/// Values stay text here: the config's own checks read them, with the same messages.
+struct NvidiaFlags(Vec<Override>);
+
+impl Args for NvidiaFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(FLAGS.map(|(names, variables, kind, key)| {
+            let effect = key.map_or("Used only with CDI".into(), |key| format!("Overrides {key}"));
+            let flag = Arg::new(names[0])
+                .long(names[0])
+                .aliases(&names[1..])
+                .action(ArgAction::Append)
+                .help(format!("{effect} [env: {}]", variables.join(", ")))
+                .help_heading("NVIDIA's flags");
+            match kind {
+                Kind::Switch => flag
+                    .value_name("BOOL")
+                    .num_args(0..=1)
+                    .require_equals(true)
+                    .default_missing_value("true"),
+                Kind::Value => flag.value_name("VALUE"),
+                Kind::List => flag.value_name("LIST"),
+            }
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for NvidiaFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut overrides = Vec::new();
+        for (names, variables, kind, key) in FLAGS {
+            let Some(path) = key else { continue };
+            let mut given: Vec<String> =
+                matches.get_many(names[0]).into_iter().flatten().cloned().collect();
+            let value = if kind == Kind::List { Some(given.join(",")) } else { given.pop() };
+            let mut sources = vec![(format!("--{}", names[0]), value.unwrap_or_default())];
+            for variable in variables {
+                let value = std::env::var_os(variable).unwrap_or_default().into_string();
+                let not_text = |_| {
+                    clap::Error::raw(ErrorKind::InvalidUtf8, format!("{variable} is not UTF-8"))
+                };
+                sources.push((variable.to_string(), value.map_err(not_text)?));
+            }
+            // Templates leave variables set but empty, which means unset.
+            let first = sources.into_iter().find(|(_, value)| !value.is_empty());
+            overrides.extend(first.map(|(origin, value)| Override { path, value, origin }));
+        }
+        Ok(Self(overrides))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flags| *self = flags)
+    }
+}

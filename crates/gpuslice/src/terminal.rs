@@ -1,0 +1,36 @@
+//! Output for people. Every line is made printable here, whatever it came from.
+
+use std::io::{self, Write};
+
+use gpuslice_config::printable;
+
+fn write_lines(mut stream: impl Write, text: &str) -> io::Result<()> {
+    text.split('\n').try_for_each(|line| writeln!(stream, "{}", printable(line)))
+}
+
+pub fn say(text: &str) -> io::Result<()> {
+    write_lines(io::stdout().lock(), text)
+}
+
+pub fn complain(text: &str) {
+    _ = write_lines(io::stderr().lock(), text);
+}
+
+pub fn say_json(value: &serde_json::Value) -> io::Result<()> {
+    writeln!(io::stdout(), "{value:#}")
+}
+
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let rows: Vec<[String; N]> = std::iter::once(header.map(String::from)).chain(rows).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
