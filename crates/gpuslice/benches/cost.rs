@@ -1,0 +1,161 @@
+//! What the agent costs at 8 GPUs x 48 slots, beside NVIDIA's plugin on the same NVML.
+
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use gpuslice_config::DEFAULT_RESOURCE as GPU;
+use gpuslice_kubelet_api::device_plugin::{AllocateRequest, Choice, PreferredRequest};
+use gpuslice_stand_in::Kubelet;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_gpuslice");
+/// NVIDIA's plugin cannot be pointed elsewhere, so the run has a private `/var/lib`.
+const KUBELET_DIR: &str = "/var/lib/kubelet";
+const CONFIG: &str = "/var/lib/config.yaml";
+const SLOTS: usize = 8 * 48;
+const ROUNDS: usize = 15;
+const ALLOCATIONS_A_ROUND: usize = 100;
+const RESTARTS_A_ROUND: usize = 3;
+/// Lets a plugin finish what the last step set off, so that the next is timed alone.
+const REST: Duration = Duration::from_millis(150);
+
+#[derive(Parser)]
+struct Args {
+    /// NVIDIA's nvidia-device-plugin binary
+    #[arg(long)]
+    peer: Option<PathBuf>,
+    /// A folder with another libnvidia-ml.so.1 that shows 8 GPUs, in place of the simulator
+    #[arg(long)]
+    nvml: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    isolated: bool,
+    /// Cargo passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Default)]
+struct Samples {
+    resident_mib: Vec<f64>,
+    allocation_ms: Vec<f64>,
+    start_ms: Vec<f64>,
+    registration_ms: Vec<f64>,
+}
+
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<ExitCode> {
+    let args = Args::parse();
+    if !args.isolated {
+        let mut isolated = Command::new(BINARY);
+        isolated.args(["sim", "--gpus", "8xH100", "--", "unshare", "--mount"]);
+        isolated.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+        isolated.args([
+            "sh",
+            "-c",
+            r#"mount -t tmpfs tmpfs /var/lib && exec "$@" --isolated"#,
+            "sh",
+        ]);
+        return Ok(if isolated.args(env::args_os()).status()?.success() {
+            ExitCode::SUCCESS
+        } else {
+            ExitCode::FAILURE
+        });
+    }
+    fs::write(
+        CONFIG,
+        "version: v1\nsharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 48}]}}",
+    )?;
+    // On a real disk, and new each round, so that every start pays for writing its state.
+    let states = tempfile::tempdir()?;
+    let (mut ours, mut theirs) = (Samples::default(), Samples::default());
+    for round in 0..ROUNDS {
+        let mut agent = Command::new(BINARY);
+        agent
+            .args(["agent", "--listen=127.0.0.1:0", "--state-dir"])
+            .arg(states.path().join(round.to_string()));
+        measure(agent, &args, &mut ours).await.context("measuring gpuslice")?;
+        if let Some(peer) = &args.peer {
+            let mut plugin = Command::new(peer);
+            plugin.arg("--device-discovery-strategy=nvml");
+            measure(plugin, &args, &mut theirs).await.context("measuring the peer")?;
+        }
+    }
+    println!(
+        "NVML: {}",
+        args.nvml.map_or("the simulator".into(), |folder| folder.display().to_string())
+    );
+    println!("{:34}{:>22}{:>22}", "median (90th percentile)", "gpuslice", "peer");
+    for (name, ours, theirs) in [
+        ("resident memory, MiB", ours.resident_mib, theirs.resident_mib),
+        ("prefer and allocate 4 slots, ms", ours.allocation_ms, theirs.allocation_ms),
+        ("start, ms", ours.start_ms, theirs.start_ms),
+        ("registering again, ms", ours.registration_ms, theirs.registration_ms),
+    ] {
+        println!("{name:34}{:>22}{:>22}", summary(ours), summary(theirs));
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn measure(mut command: Command, args: &Args, samples: &mut Samples) -> Result<()> {
+    let mut kubelet = Kubelet::start(Path::new(KUBELET_DIR))?;
+    command
+        .args(["--config-file", CONFIG])
+        .env_remove("NODE_NAME")
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    command.envs(args.nvml.iter().map(|folder| ("LD_LIBRARY_PATH", folder)));
+    let milliseconds = |since: Instant| since.elapsed().as_secs_f64() * 1000.0;
+
+    let began = Instant::now();
+    let plugin = Running(command.spawn()?);
+    kubelet.wait_until(|records| records.allocatable(GPU) == SLOTS).await?;
+    samples.start_ms.push(milliseconds(began));
+    tokio::time::sleep(REST).await;
+
+    let records = kubelet.records();
+    let mut client = records.plugins[GPU].client.clone();
+    let choice = Choice { available: records.free(GPU), must_include: Vec::new(), size: 4 };
+    for _ in 0..ALLOCATIONS_A_ROUND {
+        let request = PreferredRequest { containers: vec![choice.clone()] };
+        let began = Instant::now();
+        let containers = client.get_preferred_allocation(request).await?.into_inner().containers;
+        ensure!(containers.iter().map(|it| it.ids.len()).eq([4]), "it preferred {containers:?}");
+        client.allocate(AllocateRequest { containers }).await?;
+        samples.allocation_ms.push(milliseconds(began));
+    }
+    drop((client, records));
+
+    let status = fs::read_to_string(format!("/proc/{}/status", plugin.0.id()))?;
+    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+    samples.resident_mib.push(resident.context("no VmRSS")?.trim().parse::<f64>()? / 1024.0);
+
+    for _ in 0..RESTARTS_A_ROUND {
+        kubelet.stop().await;
+        tokio::time::sleep(REST).await;
+        let began = Instant::now();
+        kubelet.resume()?;
+        kubelet.wait_until(|records| records.allocatable(GPU) == SLOTS).await?;
+        samples.registration_ms.push(milliseconds(began));
+        tokio::time::sleep(REST).await;
+    }
+    kubelet.stop().await;
+    Ok(())
+}
+
+fn summary(mut samples: Vec<f64>) -> String {
+    samples.sort_by(f64::total_cmp);
+    let at = |percent: usize| samples.get(samples.len() * percent / 100);
+    at(50).zip(at(90)).map_or("-".into(), |(median, high)| format!("{median:.2} ({high:.2})"))
+}

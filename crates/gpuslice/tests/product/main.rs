@@ -1,0 +1,9 @@
+//! The built binary, as users run it: on the simulator, against the kubelet stand-in.
+#![cfg(test)]
+
+mod config_changes;
+mod health;
+mod kubelet;
+mod plan;
+mod rig;
+mod simulator;

@@ -1,0 +1,139 @@
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::rig::*;
+
+fn answer(command: &mut Command) -> Value {
+    let output = command.args(["-o", "json"]).output().unwrap();
+    let answer: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let refused = answer.get("errors").is_some();
+    assert_eq!(output.status.code(), Some(refused.into()));
+    assert_eq!(String::from_utf8_lossy(&output.stderr).contains("error: "), refused);
+    answer
+}
+
+fn plan_case(file: &str, arguments: &str) -> Value {
+    let cases = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cases");
+    answer(gpuslice(&format!("plan {file}.yaml --gpus {arguments}")).current_dir(cases))
+}
+
+fn with_config<T>(config: &str, arguments: &str, run: impl FnOnce(&mut Command) -> T) -> T {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, config).unwrap();
+    run(gpuslice(&format!("plan --gpus {arguments}")).arg(file.path()))
+}
+
+fn rules(rules: &str) -> String {
+    format!(
+        "sharing:\n  timeSlicing:\n    resources:\n{}",
+        rules.lines().map(|it| format!("    - {{{it}}}\n")).collect::<String>()
+    )
+}
+
+#[test]
+fn good_configs_give_their_resources() {
+    for (file, arguments, resources) in [
+        ("configmap-by-model", "T4", json!({GPU: 3})),
+        ("configmap-config-key", "2xT4", json!({GPU: 8})),
+        (
+            "per-gpu-replicas",
+            "2xT4",
+            json!({"nvidia.com/gpu-online": 3, "nvidia.com/gpu-batch": 7}),
+        ),
+        ("mixed-models", "T4,L40S", json!({"nvidia.com/t4": 2, "nvidia.com/l40s": 6})),
+        ("replicas-one", "2xT4", json!({GPU: 2})),
+        ("strategy-as-string", "T4", json!({GPU: 1})),
+        ("unified-memory", "GB10", json!({GPU: 4})),
+        ("key-case", "T4", json!({"nvidia.com/gpu.shared": 4})),
+        ("quoted-replicas", "T4", json!({GPU: 4})),
+        ("profiles-no-default", "T4 --profile dense", json!({GPU: 9})),
+    ] {
+        assert_eq!(plan_case(file, arguments)["resources"], resources, "{file}");
+    }
+}
+
+#[test]
+fn bad_configs_are_refused_with_the_line_and_the_cause() {
+    for (file, gpus, line, words) in [
+        ("profiles-no-default", "T4", json!(null), ["light", "dense"]),
+        ("rename-under-flags", "T4", json!(3), ["renameByDefault", "timeSlicing"]),
+        ("invented-id-key", "2xT4", json!(8), ["`id`", "devices"]),
+        ("device-list-too-big", "8xH100", json!(6), ["replicas", "4 MiB"]),
+        ("unmatched-resource", "T4", json!(5), ["nvidia.com/gpus", "did you mean"]),
+        ("duplicate-key", "T4", json!(7), ["replicas", "twice"]),
+    ] {
+        let error = &plan_case(file, gpus)["errors"][0];
+        assert_eq!(error["line"], line, "{file}");
+        assert!(words.iter().all(|word| error.to_string().contains(word)), "{error}");
+    }
+}
+
+#[test]
+fn surprises_are_warnings() {
+    for (config, gpus, slots, warning) in [
+        (sharing(49), "T4", 49, "more than 48"),
+        (
+            rules("name: gpu, replicas: 8\nname: mig-1g.5gb, replicas: 2")
+                + "flags: {migStrategy: mixed}",
+            "A100-40",
+            8,
+            "no device",
+        ),
+        (rules("name: gpu, replicas: 4, devices: 1"), "2xT4", 5, "NVIDIA's plugin ignores"),
+        (rules("name: gpu, replicas: 4, devices: [0, 5]"), "T4", 4, "lists 5"),
+        (sharing(2), "T4,A30:4x1g.6gb", 2, "MIG mode"),
+    ] {
+        let plan = with_config(&config, gpus, answer);
+        assert_eq!(plan["resources"][GPU], slots, "{plan}");
+        assert!(plan["warnings"].to_string().contains(warning), "{plan}");
+    }
+    assert_eq!(with_config(&sharing(48), "T4", answer)["warnings"], json!([]));
+}
+
+#[test]
+fn mistakes_in_the_text_and_on_the_hardware_come_in_one_run() {
+    let config = rules("name: gpu, replicas: 2, devices: 2\nname: gpu, replicas: 3, devices: [1]")
+        + "flags: {migStrategy: single}\nextra: 1";
+    let errors = with_config(&config, "2xT4,A30:4g.24gb", answer)["errors"].take();
+    let lines: Vec<_> = errors.as_array().unwrap().iter().map(|error| &error["line"]).collect();
+    assert_eq!(lines, [5, 6, 7], "{errors}");
+}
+
+#[test]
+fn a_flag_beats_a_variable_which_beats_the_file() {
+    let strategy = |flag: &str, variable: &str| {
+        let plan = with_config("flags: {migStrategy: single}", &format!("T4 {flag}"), |it| {
+            answer(it.env("MIG_STRATEGY", variable))
+        });
+        plan["labels"]["nvidia.com/mig.strategy"].clone()
+    };
+    assert_eq!(strategy("", ""), "single");
+    assert_eq!(strategy("", "mixed"), "mixed");
+    assert_eq!(strategy("--mig-strategy none", "mixed"), Value::Null);
+}
+
+#[test]
+fn labels_describe_the_most_numerous_model() {
+    let labels = with_config(&sharing(4), "T4,2xL40S", answer)["labels"].take();
+    let label = |key: &str| labels[format!("nvidia.com/gpu.{key}")].clone();
+    let expected = ["NVIDIA-L40S-SHARED", "2", "4", "time-slicing", "ada-lovelace"];
+    assert_eq!(["product", "count", "replicas", "sharing-strategy", "family"].map(label), expected);
+    assert_eq!(plan_case("key-case", "T4")["labels"]["nvidia.com/gpu.product"], "Tesla-T4");
+}
+
+#[test]
+fn the_table_shows_usable_memory_a_slot() {
+    let table = with_config(&sharing(4), "T4", outcome).unwrap();
+    assert!(table.contains("0    Tesla T4  nvidia.com/gpu  4      3712 MiB"), "{table}");
+}
+
+#[test]
+fn the_schema_closes_every_mapping() {
+    let schema: Value = serde_json::from_str(&outcome(&mut gpuslice("schema")).unwrap()).unwrap();
+    let rule = schema
+        .pointer("/properties/sharing/properties/timeSlicing/properties/resources/items")
+        .unwrap();
+    assert_eq!(rule["required"], json!(["name", "replicas"]));
+    assert_eq!([&schema["additionalProperties"], &rule["additionalProperties"]], [false, false]);
+}
