@@ -1,0 +1,9 @@
+{{- with include "gpuslice.profiles" . | fromYaml }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "gpuslice.metadata" $ | nindent 2 }}
+  namespace: {{ $.Release.Namespace | quote }}
+data:
+  {{- toYaml . | nindent 2 }}
+{{- end }}

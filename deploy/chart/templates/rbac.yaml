@@ -1,0 +1,53 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "gpuslice.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace | quote }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "gpuslice.metadata" . | nindent 2 }}
+rules:
+  # To follow the profile label, and to write the GPU labels.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "gpuslice.metadata" . | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "gpuslice.fullname" . | quote }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "gpuslice.fullname" . | quote }}
+    namespace: {{ .Release.Namespace | quote }}
+---
+# Kubernetes keeps Events about Nodes in the default namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "gpuslice.metadata" . | nindent 2 }}
+  namespace: default
+rules:
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "gpuslice.metadata" . | nindent 2 }}
+  namespace: default
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ include "gpuslice.fullname" . | quote }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "gpuslice.fullname" . | quote }}
+    namespace: {{ .Release.Namespace | quote }}

@@ -1,0 +1,79 @@
+# Give the config in one of three ways: `replicas`, `config.name` or `config.map`.
+# With none of them, GPUs are offered unshared.
+
+# Slots on each GPU.
+replicas: null
+# With `replicas`: offer the slots as nvidia.com/gpu.shared.
+renameByDefault: false
+# With `replicas`: refuse a container that asks for more than one slot.
+failRequestsGreaterThanOne: false
+
+config:
+  # An existing ConfigMap in the release's namespace, with a profile under each key.
+  name: ""
+  # Profiles by name, from which the chart makes a ConfigMap.
+  map: {}
+  # The profile for nodes without the label nvidia.com/device-plugin.config.
+  default: ""
+  # Tried in order when no profile is named: named (the key `default`), single, empty.
+  fallbackStrategies: [named, single]
+
+# As in NVIDIA's chart. Each one that is set overrides the config.
+migStrategy: null
+failOnInitError: null
+deviceListStrategy: null
+deviceIDStrategy: null
+nvidiaDriverRoot: null
+nvidiaDevRoot: null
+gdrcopyEnabled: null
+gdsEnabled: null
+mofedEnabled: null
+# Passes the /dev nodes to pods, and runs the agent privileged.
+compatWithCPUManager: null
+
+# Refuses, when it is created, a pod that failRequestsGreaterThanOne would fail on the node.
+# Covers the whole cluster, and needs Kubernetes 1.30.
+admissionPolicy:
+  enabled: false
+  # The shared resources. Worked out from `replicas` or `config.map`; needed with `config.name`.
+  resources: []
+
+# Offers simulated GPUs in place of real ones, for a trial on a cluster such as kind.
+simulator:
+  enabled: false
+  gpus: 2xT4
+
+image:
+  repository: gpuslice
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Usually `nvidia`, unless that runtime is the node's default.
+runtimeClassName: null
+priorityClassName: system-node-critical
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - {key: CriticalAddonsOnly, operator: Exists}
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+updateStrategy:
+  type: RollingUpdate
+podAnnotations: {}
+podLabels: {}
+podSecurityContext: {}
+# Replaces the chart's own, which drops every capability that the settings above allow.
+securityContext: {}
+resources:
+  requests: {cpu: 10m, memory: 32Mi}
+# More variables for the agent, such as DP_DISABLE_HEALTHCHECKS.
+env: []
+
+# Folders on the node.
+kubeletDir: /var/lib/kubelet
+stateDir: /var/lib/gpuslice
+port: 9400
+
+nameOverride: ""
+fullnameOverride: ""
