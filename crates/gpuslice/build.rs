@@ -11,7 +11,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (target, folder) =
         (env::var("TARGET")?, PathBuf::from(env::var("OUT_DIR")?).join("embedded"));
     let built = Command::new(env::var("CARGO")?)
-        .args(["build", "--package=gpuslice-sim-nvml", "--profile=embedded", "--target", &target])
+        .args(["build", "--package=gpuslice-sim-nvml", "--release", "--target", &target])
         .arg("--target-dir")
         .arg(&folder)
         .env("CARGO_BUILD_BUILD_DIR", &folder)
@@ -21,7 +21,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     if !built.success() {
         return Err("the simulator's library did not build".into());
     }
-    let library = folder.join(target).join("embedded/libgpuslice_sim_nvml.so");
+    let library = folder.join(target).join("release/libgpuslice_sim_nvml.so");
     println!("cargo::rustc-env=SIMULATED_NVML={}", library.display());
     Ok(())
 }

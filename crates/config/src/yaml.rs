@@ -107,6 +107,8 @@ fn syntax_error(cause: &ScanError, text: &str) -> Diagnostic {
     let source = text.lines().nth(line - 1).unwrap_or_default();
     let help = if source.contains('\t') {
         "indent with spaces, not tabs"
+    } else if source.trim_start().starts_with("```") {
+        "remove the Markdown fence"
     } else if source.contains(": *") {
         "put a value that begins with `*` in quotes"
     } else {

@@ -14,6 +14,9 @@ use gpuslice_stand_in::Kubelet;
 const BINARY: &str = env!("CARGO_BIN_EXE_gpuslice");
 /// NVIDIA's plugin cannot be pointed elsewhere, so the run has a private `/var/lib`.
 const KUBELET_DIR: &str = "/var/lib/kubelet";
+/// NVIDIA's plugin sends the socket's path as its gRPC authority, which the stand-in's HTTP/2
+/// library accepts only if it reads as `user@host`.
+const PEER_SOCKET: &str = "/var/lib/kubelet/device-plugins/peer@kubelet.sock";
 const CONFIG: &str = "/var/lib/config.yaml";
 const SLOTS: usize = 8 * 48;
 const ROUNDS: usize = 15;
@@ -88,7 +91,7 @@ async fn main() -> Result<ExitCode> {
         measure(agent, &args, &mut ours).await.context("measuring gpuslice")?;
         if let Some(peer) = &args.peer {
             let mut plugin = Command::new(peer);
-            plugin.arg("--device-discovery-strategy=nvml");
+            plugin.args(["--device-discovery-strategy=nvml", "--kubelet-socket", PEER_SOCKET]);
             measure(plugin, &args, &mut theirs).await.context("measuring the peer")?;
         }
     }
@@ -110,6 +113,7 @@ async fn main() -> Result<ExitCode> {
 
 async fn measure(mut command: Command, args: &Args, samples: &mut Samples) -> Result<()> {
     let mut kubelet = Kubelet::start(Path::new(KUBELET_DIR))?;
+    link_peer_socket()?;
     command
         .args(["--config-file", CONFIG])
         .env_remove("NODE_NAME")
@@ -146,12 +150,19 @@ async fn measure(mut command: Command, args: &Args, samples: &mut Samples) -> Re
         tokio::time::sleep(REST).await;
         let began = Instant::now();
         kubelet.resume()?;
+        link_peer_socket()?;
         kubelet.wait_until(|records| records.allocatable(GPU) == SLOTS).await?;
         samples.registration_ms.push(milliseconds(began));
         tokio::time::sleep(REST).await;
     }
     kubelet.stop().await;
     Ok(())
+}
+
+/// Made anew each time, since its creation is what tells the peer of a restart.
+fn link_peer_socket() -> std::io::Result<()> {
+    _ = fs::remove_file(PEER_SOCKET);
+    std::os::unix::fs::symlink(gpuslice_kubelet_api::REGISTRATION_SOCKET, PEER_SOCKET)
 }
 
 fn summary(mut samples: Vec<f64>) -> String {
