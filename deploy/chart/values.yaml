@@ -35,7 +35,7 @@ compatWithCPUManager: null
 # Covers the whole cluster, and needs Kubernetes 1.30.
 admissionPolicy:
   enabled: false
-  # The shared resources. Worked out from `replicas` or `config.map`; needed with `config.name`.
+  # The shared resources. Needed unless `replicas` and `failRequestsGreaterThanOne` are set.
   resources: []
 
 # Offers simulated GPUs in place of real ones, for a trial on a cluster such as kind.

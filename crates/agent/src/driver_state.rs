@@ -14,8 +14,13 @@ const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DriverState {
     Starting,
+    Resuming {
+        since: Duration,
+    },
+    /// With `xid_problem`, only probes find faults.
     Watching {
         heard_at: Duration,
+        xid_problem: Option<String>,
     },
     Hung,
     Released,
@@ -30,8 +35,9 @@ pub enum DriverState {
 impl DriverState {
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Starting => "starting",
-            Self::Watching { .. } => "watching",
+            Self::Starting | Self::Resuming { .. } => "starting",
+            Self::Watching { xid_problem: None, .. } => "watching",
+            Self::Watching { .. } => "probing_only",
             Self::Hung => "hung",
             Self::Released => "released",
             Self::Unavailable { .. } => "unavailable",
@@ -47,8 +53,12 @@ impl DriverState {
         now: Duration,
     ) -> Self {
         match report {
-            Report::Probed { .. } | Report::Xid { .. } => Self::Watching { heard_at: now },
+            Report::Probed { xid_problem, .. } => {
+                Self::Watching { heard_at: now, xid_problem: xid_problem.clone() }
+            }
+            Report::Xid { .. } => self.clone(),
             Report::Released => Self::Released,
+            Report::Resuming => Self::Resuming { since: now },
             Report::Unavailable(_) if needs_no_driver() => Self::NoGpus,
             Report::Unavailable(reason) => {
                 let give_up_at = match self {
@@ -62,37 +72,41 @@ impl DriverState {
     }
 
     pub fn at(&self, now: Duration) -> Self {
-        match self {
-            Self::Watching { heard_at } if now > *heard_at + LONGEST_SILENCE => Self::Hung,
-            other => other.clone(),
-        }
+        let silent_since = match self {
+            Self::Starting => Duration::ZERO,
+            Self::Resuming { since } | Self::Watching { heard_at: since, .. } => *since,
+            _ => now,
+        };
+        if now > silent_since + LONGEST_SILENCE { Self::Hung } else { self.clone() }
     }
 
     pub fn notice_on_entering(&self, next: &Self) -> Option<Notice> {
-        match (self, next) {
-            _ if self.name() == next.name() => None,
-            (_, Self::Starting | Self::NoGpus) | (Self::Starting, Self::Watching { .. }) => None,
-            (_, Self::Watching { .. }) => {
-                Some(Notice::normal("DriverWatched", "GPU health is watched again"))
+        const UNWATCHED: &str = "so GPU health is not watched";
+        Some(match next {
+            _ if self.name() == next.name() => return None,
+            Self::Starting | Self::Resuming { .. } | Self::NoGpus => return None,
+            Self::Watching { xid_problem: Some(problem), .. } => Notice::warning(
+                "XIDsUnwatched",
+                format!("XIDs go unseen ({problem}); only lost GPUs are noticed"),
+            ),
+            Self::Watching { .. } if *self == Self::Starting => return None,
+            Self::Watching { .. } => Notice::normal("DriverWatched", "GPU health is watched again"),
+            Self::Released => {
+                Notice::normal("DriverReleased", format!("NVML is released, {UNWATCHED}"))
             }
-            (_, Self::Released) => Some(Notice::normal(
-                "DriverReleased",
-                "NVML is released, so GPU health is not watched",
-            )),
-            (_, Self::Hung) => Some(Notice::warning(
-                "DriverHung",
-                "An NVML call is stuck, so GPU health is not watched",
-            )),
-            (_, Self::Unavailable { reason, .. }) => {
-                Some(Notice::warning("DriverUnavailable", reason))
+            Self::Hung => {
+                Notice::warning("DriverHung", format!("An NVML call is stuck, {UNWATCHED}"))
             }
-        }
+            Self::Unavailable { reason, .. } => Notice::warning("DriverUnavailable", reason),
+        })
     }
 
     /// Why the agent is not ready, if the driver is why.
     pub fn problem(&self) -> Option<String> {
         match self {
-            Self::Starting => Some("waiting for NVML to list the GPUs".into()),
+            Self::Starting | Self::Resuming { .. } => {
+                Some("waiting for NVML to list the GPUs".into())
+            }
             Self::Hung => Some("an NVML call is stuck".into()),
             Self::Unavailable { reason, .. } => Some(reason.clone()),
             Self::Watching { .. } | Self::Released | Self::NoGpus => None,
@@ -130,10 +144,16 @@ mod tests {
 
     #[test]
     fn a_silent_driver_counts_as_hung() {
-        let state = DriverState::Watching { heard_at: Duration::ZERO };
-        assert_eq!(
-            [30, 31].map(|now| state.at(Duration::from_secs(now)).name()),
-            ["watching", "hung"]
-        );
+        let (heard_at, since) = (Duration::ZERO, Duration::ZERO);
+        for state in [
+            DriverState::Starting,
+            DriverState::Resuming { since },
+            DriverState::Watching { heard_at, xid_problem: None },
+        ] {
+            assert_eq!(
+                [30, 31].map(|now| state.at(Duration::from_secs(now))),
+                [state, DriverState::Hung]
+            );
+        }
     }
 }

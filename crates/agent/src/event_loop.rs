@@ -179,7 +179,7 @@ impl Agent {
             now,
         ));
         match report {
-            Report::Probed { survey, probes } => {
+            Report::Probed { survey, probes, .. } => {
                 if let Some((survey, epoch)) = survey {
                     info!(
                         gpus = survey.gpus.len(),
@@ -200,7 +200,7 @@ impl Agent {
                     self.node.probed(uuid, Probe::Failing("the driver is unavailable".into()))
                 });
             }
-            Report::Released => {}
+            Report::Released | Report::Resuming => {}
         }
     }
 

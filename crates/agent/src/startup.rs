@@ -22,6 +22,8 @@ const PROFILE_LABEL_PATIENCE: Duration = Duration::from_secs(3);
 
 pub async fn run(options: Options) -> Result<()> {
     let clock = Instant::now();
+    // Read before signals are caught, so that one can end a read that never returns.
+    let config = options.config_file.map(|path| (Raw::read(&path), path));
     let (inbox, inputs) = Inbox::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::quit()] {
         let (mut signals, inbox) = (signal(kind)?, inbox.clone());
@@ -30,11 +32,14 @@ pub async fn run(options: Options) -> Result<()> {
     let mut hangups = signal(SignalKind::hangup())?;
     info!(version = env!("CARGO_PKG_VERSION"), "starting");
 
-    let (keeper, remembered) = Keeper::start(&options.state_dir, &inbox)?;
+    let (keeper, mut remembered) = Keeper::start(&options.state_dir, &inbox)?;
     http::serve(&options.listen, inbox.clone()).await?;
+    let cluster =
+        Cluster::start(options.node_name.as_deref(), &options.profile_label, inbox.clone());
+    // With no cluster, nothing could ever change a remembered label.
+    remembered.profile_label.take_if(|_| cluster.is_none());
     let mut node = Node::new(options.overrides, options.selection, options.checks, remembered);
-    if let Some(path) = options.config_file {
-        let raw = Raw::read(&path);
+    if let Some((raw, path)) = config {
         node.config_read(raw.clone());
         tokio::spawn(config_watch::follow(path, raw, signal(SignalKind::hangup())?, inbox.clone()));
     }
@@ -59,8 +64,6 @@ pub async fn run(options: Options) -> Result<()> {
         clock,
         inbox.clone(),
     ));
-    let cluster =
-        Cluster::start(options.node_name.as_deref(), &options.profile_label, inbox.clone());
 
     let needs_label = cluster.is_some()
         && node.config().has_profiles()

@@ -44,7 +44,8 @@ impl Profile {
                 |problem| Diagnostic { line: problem.line.map(to_file_line), ..problem },
             )?;
         documents.iter_mut().for_each(|document| document.renumber(&to_file_line));
-        if documents.iter().any(|document| kind(document).is_none()) {
+        // A file may hold Kubernetes objects beside its config; a profile may not.
+        if self.name.is_none() {
             documents.retain(|document| kind(document).is_none());
         }
         if let Some(second) = documents.get(1) {
@@ -171,8 +172,10 @@ impl Source {
     }
 }
 
+/// A config with a stray `kind` key is still a config, and must not be passed over.
 fn kind(document: &Node) -> Option<&str> {
-    document.get("kind")?.text()
+    let is_config = document.get("sharing").is_some();
+    document.get("kind")?.text().filter(|kind| !is_config || *kind == "ConfigMap")
 }
 
 fn from_file(text: String) -> Result<Source, Diagnostic> {

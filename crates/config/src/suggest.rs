@@ -49,6 +49,13 @@ pub fn duplicate(key: &str, line: usize, first_line: usize) -> Diagnostic {
 /// Advice for an unknown key, and the field that was meant if it is plainly a misspelling.
 pub fn unknown_key(key: &str, siblings: &'static [Field]) -> (String, Option<&'static Field>) {
     let folded = fold(key);
+    if matches!(folded.as_str(), "apiversion" | "kind" | "metadata" | "data") {
+        return (
+            "this looks like a ConfigMap; give one as the file itself, with `kind: ConfigMap`"
+                .into(),
+            None,
+        );
+    }
     let keys = || siblings.iter().map(|field| field.key);
     let invented = INVENTED
         .iter()

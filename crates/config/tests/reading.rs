@@ -146,6 +146,8 @@ fn a_file_that_could_mean_two_things_or_nothing_is_refused() {
         &["`a`", "`b`"],
     );
     assert_refused(&config_map("a", CLEAN).replace("|-", ""), Some(6), &["NAME: |"]);
+    assert_refused(&format!("version: v1\n---\nkind: x\n{CLEAN}"), Some(3), &["second config"]);
+    assert_refused(&config_map("a", &config_map("b", CLEAN)), Some(7), &["ConfigMap"]);
     assert_refused("kind: DaemonSet\n", Some(1), &["DaemonSet"]);
     assert_refused(&CLEAN.replace("sharing", "\0sharing"), Some(2), &["text"]);
 }

@@ -116,7 +116,9 @@ fn announce(profile: &Profile, plan: &Plan, was_sharing: bool) -> Vec<Notice> {
         plan.resources().iter().map(|(resource, slots)| format!("{slots} {resource}")).collect();
     let totals = if totals.is_empty() { "nothing".into() } else { totals.join(", ") };
     let mut notices = vec![Notice::normal("ConfigApplied", format!("{subject} offers {totals}"))];
-    if !plan.unmatched.is_empty() {
+    if plan.offers.is_empty() {
+        notices[0].is_warning = true;
+    } else if !plan.unmatched.is_empty() {
         let message = format!("GPUs are offered unshared: {}", joined(&plan.unmatched));
         notices.push(Notice::warning("SharingUnmatched", message));
     } else if !plan.shares_anything() {

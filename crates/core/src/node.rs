@@ -123,7 +123,15 @@ impl Node {
             let probe = match unreadable.remove(&known.index) {
                 Some(probe) => probe,
                 // Cards are not taken out of a running machine, but they are between boots.
-                None if epoch.is_after(&self.epoch) => continue,
+                None if epoch.is_after(&self.epoch) => {
+                    let message = format!(
+                        "{} has not come back after a reboot or driver reload",
+                        describe(&known)
+                    );
+                    self.notices.push(Notice::warning("GPUMissing", message));
+                    self.health.clear(&known.uuid);
+                    continue;
+                }
                 None => {
                     self.absent.insert(known.uuid.clone());
                     Probe::Lost("the driver no longer lists it".into())

@@ -1,10 +1,10 @@
 //! Which resource, and how many slots, a config gives each GPU.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpuslice_config::{
-    Config, DEFAULT_RESOURCE, DeviceRef, Devices, Diagnostic, MigStrategy, Overrides, Profile,
-    Report, Rule, closest, quote,
+    Config, DEFAULT_RESOURCE, DeviceRef, Devices, Diagnostic, MigStrategy, Overrides, Pattern,
+    Profile, Report, Rule, closest, quote,
 };
 
 use crate::hardware::{Gpu, Mig};
@@ -55,11 +55,12 @@ impl Plan {
             .map(|gpu| (gpu, base_name(gpu, &config)))
             .collect();
 
+        warn_of_unused_patterns(&config, gpus, &mut report);
         let rules = &config.time_slicing.rules;
         let mut rule_of = BTreeMap::new();
         let mut unmatched = Vec::new();
         for rule in rules {
-            let matched = matching(rule, &named, &mut report);
+            let matched = matching(rule, &named, gpus, &mut report);
             if matched.is_empty() {
                 unmatched.push(matches_nothing(rule, &named));
             }
@@ -129,6 +130,23 @@ fn base_name<'a>(gpu: &Gpu, config: &'a Config) -> &'a str {
     found.map_or(DEFAULT_RESOURCE, |pattern| &pattern.name)
 }
 
+fn warn_of_unused_patterns(config: &Config, gpus: &[Gpu], report: &mut Report) {
+    let products: BTreeSet<_> = gpus.iter().map(|gpu| quote(&gpu.product)).collect();
+    let help = format!(
+        "a pattern covers the whole product name, here {}",
+        Vec::from_iter(products).join(", ")
+    );
+    for Pattern { pattern, line, .. } in &config.gpu_patterns {
+        if !gpus.iter().any(|gpu| matches_wildcards(pattern, &gpu.product)) {
+            report.warn(Diagnostic::new(
+                *line,
+                format!("the pattern {} matches no GPU", quote(pattern)),
+                &help,
+            ));
+        }
+    }
+}
+
 fn matches_wildcards(pattern: &str, text: &str) -> bool {
     let Some((prefix, rest)) = pattern.split_once('*') else { return pattern == text };
     let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
@@ -140,11 +158,25 @@ fn matches_wildcards(pattern: &str, text: &str) -> bool {
         .is_some()
 }
 
-fn matching<'a>(rule: &Rule, named: &[(&'a Gpu, &str)], report: &mut Report) -> Vec<&'a Gpu> {
+fn matching<'a>(
+    rule: &Rule,
+    named: &[(&'a Gpu, &str)],
+    all: &[Gpu],
+    report: &mut Report,
+) -> Vec<&'a Gpu> {
     let candidates = named.iter().filter(|(_, name)| *name == rule.name).map(|(gpu, _)| *gpu);
     let listed = match &rule.devices {
         Devices::All => return candidates.collect(),
-        Devices::First(count) => return candidates.take(*count as usize).collect(),
+        Devices::First(count) => {
+            // A GPU too broken to identify keeps its place, or the rule would pass to a neighbour.
+            let unidentified_before = |gpu: &Gpu| {
+                (0..gpu.index).filter(|index| all.iter().all(|it| it.index != *index)).count()
+            };
+            let first = candidates
+                .enumerate()
+                .filter(|(place, gpu)| place + unidentified_before(gpu) < *count as usize);
+            return first.map(|(_, gpu)| gpu).collect();
+        }
         Devices::Listed(listed) => listed,
     };
     let is = |device: &DeviceRef, gpu: &Gpu| match device {

@@ -99,16 +99,33 @@ async fn main() -> Result<ExitCode> {
         "NVML: {}",
         args.nvml.map_or("the simulator".into(), |folder| folder.display().to_string())
     );
-    println!("{:34}{:>22}{:>22}", "median (90th percentile)", "gpuslice", "peer");
-    for (name, ours, theirs) in [
-        ("resident memory, MiB", ours.resident_mib, theirs.resident_mib),
-        ("prefer and allocate 4 slots, ms", ours.allocation_ms, theirs.allocation_ms),
-        ("start, ms", ours.start_ms, theirs.start_ms),
-        ("registering again, ms", ours.registration_ms, theirs.registration_ms),
+    println!("{:34}{:>18}{:>18}  target", "median (90th percentile)", "gpuslice", "peer");
+    let part_of = |part: f64, theirs: &[f64]| percentile(theirs, 50).map(|median| part * median);
+    let mut all_met = true;
+    for (name, target, ours, theirs) in [
+        ("resident memory, MiB", Some(16.0), &ours.resident_mib, &theirs.resident_mib),
+        (
+            "prefer and allocate 4 slots, ms",
+            part_of(0.5, &theirs.allocation_ms),
+            &ours.allocation_ms,
+            &theirs.allocation_ms,
+        ),
+        ("start, ms", part_of(1.0, &theirs.start_ms), &ours.start_ms, &theirs.start_ms),
+        (
+            "registering again, ms",
+            part_of(1.0, &theirs.registration_ms),
+            &ours.registration_ms,
+            &theirs.registration_ms,
+        ),
     ] {
-        println!("{name:34}{:>22}{:>22}", summary(ours), summary(theirs));
+        let met = target.is_none() || percentile(ours, 50) <= target;
+        let verdict = target.map_or("-".into(), |target| {
+            format!("{target:.2}, {}", if met { "met" } else { "MISSED" })
+        });
+        println!("{name:34}{:>18}{:>18}  {verdict}", summary(ours), summary(theirs));
+        all_met &= met;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 async fn measure(mut command: Command, args: &Args, samples: &mut Samples) -> Result<()> {
@@ -165,8 +182,13 @@ fn link_peer_socket() -> std::io::Result<()> {
     std::os::unix::fs::symlink(gpuslice_kubelet_api::REGISTRATION_SOCKET, PEER_SOCKET)
 }
 
-fn summary(mut samples: Vec<f64>) -> String {
-    samples.sort_by(f64::total_cmp);
-    let at = |percent: usize| samples.get(samples.len() * percent / 100);
-    at(50).zip(at(90)).map_or("-".into(), |(median, high)| format!("{median:.2} ({high:.2})"))
+fn percentile(samples: &[f64], percent: usize) -> Option<f64> {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted.get(sorted.len() * percent / 100).copied()
+}
+
+fn summary(samples: &[f64]) -> String {
+    let both = percentile(samples, 50).zip(percentile(samples, 90));
+    both.map_or("-".into(), |(median, high)| format!("{median:.2} ({high:.2})"))
 }

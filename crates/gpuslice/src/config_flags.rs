@@ -85,7 +85,7 @@ impl Args for NvidiaFlags {
             let effect = key.map_or("Used only with CDI".into(), |key| format!("Overrides {key}"));
             let flag = Arg::new(names[0])
                 .long(names[0])
-                .aliases(&names[1..])
+                .visible_aliases(&names[1..])
                 .action(ArgAction::Append)
                 .help(format!("{effect} [env: {}]", variables.join(", ")))
                 .help_heading("NVIDIA's flags");

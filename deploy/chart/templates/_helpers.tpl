@@ -35,19 +35,13 @@ labels:
 {{- toYaml $profiles }}
 {{- end }}
 
-{{/* The resources that those profiles limit to one slot a container, as a JSON list. */}}
-{{- define "gpuslice.limitedResources" -}}
-{{- $names := list }}
-{{- range include "gpuslice.profiles" . | fromYaml }}
-  {{- $slicing := (get (fromYaml .) "sharing" | default dict).timeSlicing | default dict }}
-  {{- range $slicing.resources }}
-    {{- if and $slicing.failRequestsGreaterThanOne (gt (int .replicas) 1) }}
-      {{- $name := .rename | default (print .name (empty $slicing.renameByDefault | ternary "" ".shared")) }}
-      {{- $names = append $names (print "nvidia.com/" (trimPrefix "nvidia.com/" $name)) }}
-    {{- end }}
-  {{- end }}
+{{/* Not empty if the values or any profile ask for volume mounts. */}}
+{{- define "gpuslice.usesVolumeMounts" -}}
+{{- $profiles := .Values.config.map }}
+{{- with .Values.config.name }}
+  {{- $profiles = (lookup "v1" "ConfigMap" $.Release.Namespace .).data }}
 {{- end }}
-{{- $names | uniq | toJson }}
+{{- regexFind "(?i)volume[-_]?mounts" (.Values.deviceListStrategy | default (toJson $profiles)) }}
 {{- end }}
 
 {{- define "gpuslice.checkValues" -}}
@@ -60,5 +54,11 @@ labels:
 {{- end }}
 {{- if and $config.default (not $config.name) (not (hasKey $config.map $config.default)) }}
   {{- fail (printf "config.default is %q, which is not a key of config.map" $config.default) }}
+{{- end }}
+{{- $fallbacks := $config.fallbackStrategies }}
+{{- $named := and (has "named" $fallbacks) (hasKey $config.map "default") }}
+{{- $single := and (has "single" $fallbacks) (eq (len $config.map) 1) }}
+{{- if and $config.map (not (or $config.default $named $single (has "empty" $fallbacks))) }}
+  {{- fail "a node without a profile label would offer no GPU: set config.default, or call a profile default" }}
 {{- end }}
 {{- end }}

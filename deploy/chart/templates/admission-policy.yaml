@@ -1,7 +1,10 @@
 {{- if .Values.admissionPolicy.enabled }}
-{{- $resources := .Values.admissionPolicy.resources | default (include "gpuslice.limitedResources" . | fromJsonArray) }}
+{{- $resources := .Values.admissionPolicy.resources }}
+{{- if and (not $resources) .Values.failRequestsGreaterThanOne (gt (int .Values.replicas) 1) }}
+{{- $resources = list (.Values.renameByDefault | ternary "nvidia.com/gpu.shared" "nvidia.com/gpu") }}
+{{- end }}
 {{- if not $resources }}
-{{- fail "admissionPolicy has nothing to guard: set failRequestsGreaterThanOne, or list admissionPolicy.resources" }}
+{{- fail "list the shared resources in admissionPolicy.resources, or set replicas and failRequestsGreaterThanOne" }}
 {{- end }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

@@ -96,7 +96,7 @@ spec:
             {{- else }}
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
-            {{- if contains "volume-mounts" ($values.deviceListStrategy | default "") }}
+            {{- if include "gpuslice.usesVolumeMounts" . }}
             # A runtime set up for volume mounts honours NVIDIA_VISIBLE_DEVICES only with this.
             capabilities: {drop: [ALL], add: [SYS_ADMIN]}
             {{- else }}

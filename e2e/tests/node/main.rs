@@ -18,12 +18,15 @@ fn three_replicas_run_three_pods_and_hold_a_fourth() {
     await_phase("d", "Running");
     eventually(json!("d"), || release.status()["gpus"][0]["holders"][0]["pod"].take());
 
-    for forbidden in ["list pods", "get secrets", "delete nodes", "create events -n kube-system"] {
-        let question = format!(
-            "kubectl auth can-i {forbidden} --as system:serviceaccount:kube-system:gpuslice"
-        );
-        assert!(attempt(&question, "").is_err(), "the agent may {forbidden}");
-    }
+    let may = |action: &str| {
+        let account = "system:serviceaccount:kube-system:gpuslice";
+        attempt(&format!("kubectl auth can-i {action} --as {account}"), "").is_ok()
+    };
+    assert!(may("patch nodes"));
+    assert_eq!(
+        ["list pods", "get secrets", "delete nodes", "create events -n kube-system"].map(may),
+        [false; 4]
+    );
 }
 
 #[test]
@@ -79,7 +82,8 @@ fn a_shrink_drains_under_running_and_pending_pods() {
     run("kubectl delete pods a b");
     eventually(json!(2), || release.status()["resources"][GPU]["held"].take());
     assert_eq!(release.status()["resources"][GPU]["offered"], 0);
-    await_phase("e", "Pending");
+    start_pending_pod("later");
+    assert!(get("pod e")["spec"]["nodeName"].is_null());
 
     run("kubectl delete pods c d");
     await_phase("e", "Running");
@@ -179,11 +183,12 @@ fn several_slots_are_refused_at_apply_and_on_the_node() {
 
 #[test]
 fn volume_mounts_reach_the_container() {
-    let _release = Release::simulating(
-        "2xT4",
-        "replicas=2,deviceListStrategy=volume-mounts,deviceIDStrategy=index",
+    set_profiles(
+        json!({"any": sharing(2) + "flags: {plugin: {deviceListStrategy: volume-mounts}}"}),
     );
+    let _release = Release::simulating("2xT4", "config.name=time-slicing,deviceIDStrategy=index");
     eventually((4, 4), || slots(GPU));
+    assert!(get("daemonset gpuslice -n kube-system").to_string().contains("SYS_ADMIN"));
     apply(&pod("both", 2)).unwrap();
     assert_eq!(run(&format!("kubectl exec both -- ls {}", visible_devices("both"))), "0\n1");
 }
@@ -201,6 +206,7 @@ fn the_chart_refuses_values_that_would_be_ignored() {
         ("replicas=0", "replicas"),
         ("replicas=4,config.name=mine", "only one"),
         ("config.map.a=x,config.default=b", "config.default"),
+        ("config.map.a=x,config.map.b=y", "config.default"),
         ("config.name=mine,admissionPolicy.enabled=true", "admissionPolicy.resources"),
     ] {
         let error =

@@ -3,6 +3,7 @@
 #[allow(unsafe_code)]
 mod ffi;
 mod survey;
+mod xids;
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -11,12 +12,12 @@ use std::time::{Duration, Instant};
 use gpuslice_core::hardware::Survey;
 use gpuslice_core::health::{Epoch, Probe};
 use tokio::sync::oneshot;
-use tracing::warn;
 
 use crate::event_loop::{Inbox, Input};
 use crate::machine::Machine;
-use ffi::{Library, Nvml, XidWatch};
+use ffi::{Library, Nvml};
 use survey::Roll;
+use xids::{Seen, Xids};
 
 const LIBRARY: &str = "libnvidia-ml.so.1";
 /// Under a driver root.
@@ -36,10 +37,18 @@ const EVENT_WAIT: Duration = Duration::from_millis(200);
 pub const LONGEST_RELEASE: Duration = Duration::from_secs(600);
 
 pub enum Report {
-    Probed { survey: Option<(Box<Survey>, Epoch)>, probes: Vec<(String, Probe)> },
-    Xid { uuid: String, xid: u64 },
+    Probed {
+        survey: Option<(Box<Survey>, Epoch)>,
+        probes: Vec<(String, Probe)>,
+        xid_problem: Option<String>,
+    },
+    Xid {
+        uuid: String,
+        xid: u64,
+    },
     Unavailable(String),
     Released,
+    Resuming,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -98,7 +107,13 @@ impl Monitor {
                     self.report(Report::Unavailable(reason));
                     self.next_phase(RETRY_INTERVAL).unwrap_or(Phase::Watching)
                 }
-                Phase::Released => self.stay_released(),
+                Phase::Released => {
+                    let next = self.stay_released();
+                    if matches!(next, Phase::Watching) {
+                        self.inbox.send(Input::Driver(Report::Resuming));
+                    }
+                    next
+                }
                 Phase::Stopped => return,
             };
         }
@@ -136,23 +151,17 @@ impl Monitor {
     }
 
     fn watch(&mut self, nvml: &Nvml) -> Result<Phase, String> {
-        let xids =
-            nvml.xid_watch().inspect_err(|error| warn!(%error, "XIDs cannot be watched")).ok();
+        let mut xids = Xids::new(nvml);
         let mut last: Option<Roll> = None;
         loop {
             let roll =
                 Roll::call(nvml).map_err(|error| format!("NVML cannot list the GPUs: {error}"))?;
-            let is_watched =
-                |uuid: &str| last.iter().flat_map(|last| &last.present).any(|gpu| gpu.uuid == uuid);
-            for gpu in roll.present.iter().filter(|gpu| !is_watched(&gpu.uuid)) {
-                if let Some(Err(error)) = xids.as_ref().map(|xids| xids.add(gpu.device)) {
-                    warn!(gpu = gpu.uuid, %error, "this GPU's XIDs cannot be watched");
-                }
-            }
+            let xid_problem = xids.cover(&roll).err();
             let survey = (last.as_ref() != Some(&roll))
                 .then(|| (roll.survey(nvml, &self.machine).into(), self.machine.epoch()));
-            self.report(Report::Probed { survey, probes: roll.probe(nvml) });
-            match self.relay_xids(nvml, xids.as_ref(), last.insert(roll)) {
+            self.report(Report::Probed { survey, probes: roll.probe(nvml), xid_problem });
+            last = Some(roll);
+            match self.relay_xids(&mut xids) {
                 Phase::Watching => {}
                 other => return Ok(other),
             }
@@ -160,36 +169,21 @@ impl Monitor {
     }
 
     /// Returns when a probe is due or an order comes.
-    fn relay_xids(&mut self, nvml: &Nvml, xids: Option<&XidWatch>, roll: &Roll) -> Phase {
+    fn relay_xids(&mut self, xids: &mut Xids) -> Phase {
         let probe_at = Instant::now() + PROBE_INTERVAL;
         while Instant::now() < probe_at {
             let began = Instant::now();
-            match xids.map_or(Ok(None), |xids| xids.wait(EVENT_WAIT.as_millis() as u32)) {
-                Ok(Some((device, xid))) => {
-                    let known = roll
-                        .present
-                        .iter()
-                        .find(|gpu| gpu.device == device)
-                        .map(|gpu| gpu.uuid.clone());
-                    match known.or_else(|| nvml.uuid(device).ok()) {
-                        Some(uuid) => self.report(Report::Xid { uuid, xid }),
-                        None => warn!(xid, "an XID came from a GPU that cannot be identified"),
-                    }
-                    if let Some(phase) = self.next_phase(Duration::ZERO) {
-                        return phase;
-                    }
+            let rest = match xids.wait(EVENT_WAIT) {
+                Seen::Xid { uuid, xid } => {
+                    self.report(Report::Xid { uuid, xid });
+                    Duration::ZERO
                 }
-                // The error does not say which GPU is at fault; a probe does.
-                Err(error) if error.code == ffi::code::GPU_IS_LOST => {
-                    return self.next_phase(EVENT_WAIT).unwrap_or(Phase::Watching);
-                }
+                Seen::Trouble => return self.next_phase(EVENT_WAIT).unwrap_or(Phase::Watching),
                 // Waiting out the rest keeps a driver that answers at once from being spun on.
-                Ok(None) | Err(_) => {
-                    if let Some(phase) = self.next_phase(EVENT_WAIT.saturating_sub(began.elapsed()))
-                    {
-                        return phase;
-                    }
-                }
+                Seen::Nothing => EVENT_WAIT.saturating_sub(began.elapsed()),
+            };
+            if let Some(phase) = self.next_phase(rest) {
+                return phase;
             }
         }
         Phase::Watching

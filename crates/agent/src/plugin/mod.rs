@@ -62,7 +62,6 @@ impl Plugins {
         let endpoint = Endpoint {
             resource: resource.into(),
             folder: self.folder.clone(),
-            // NVIDIA's name, so that a copy of their plugin that is still running is noticed.
             file_name: format!("nvidia-{}.sock", resource.trim_start_matches(RESOURCE_PREFIX)),
             registration_socket: self.registration_socket.clone(),
             devices: devices.subscribe(),

@@ -23,20 +23,20 @@ pub struct OwnSocket {
 }
 
 impl OwnSocket {
-    /// Replaces a dead socket but never a live one: two plugins that took turns at one resource
-    /// would each hand out the same GPUs.
+    /// Fails while another plugin for NVIDIA GPUs is alive in the folder. Whatever it calls its
+    /// resource, the two would hand out the same GPUs.
     pub async fn claim(path: &Path) -> io::Result<(Self, UnixListener)> {
-        match UnixStream::connect(path).await {
-            Ok(_) => {
-                return Err(io::Error::other(
-                    "another device plugin is serving it; remove that plugin from this node",
-                ));
+        let folder = path.parent().unwrap_or(path);
+        fs::create_dir_all(folder)?;
+        for entry in fs::read_dir(folder)?.flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name.starts_with("nvidia") && is_served_by_another(&entry.path()).await {
+                return Err(io::Error::other(format!(
+                    "another device plugin is serving GPUs at {name}; remove that plugin from this node"
+                )));
             }
-            Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
-                _ = fs::remove_file(path)
-            }
-            Err(_) => path.parent().map_or(Ok(()), fs::create_dir_all)?,
         }
+        _ = fs::remove_file(path);
         let listener = UnixListener::bind(path)?;
         Ok((Self { path: path.into(), identity: Identity::of(path) }, listener))
     }
@@ -52,4 +52,9 @@ impl Drop for OwnSocket {
             _ = fs::remove_file(&self.path);
         }
     }
+}
+
+async fn is_served_by_another(socket: &Path) -> bool {
+    let Ok(stream) = UnixStream::connect(socket).await else { return false };
+    stream.peer_cred().ok().and_then(|peer| peer.pid()) != std::process::id().try_into().ok()
 }

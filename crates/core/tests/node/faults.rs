@@ -31,8 +31,22 @@ fn a_gpu_lost_before_start_keeps_its_slots_out_of_service() {
         let rig = Rig::start(survey, boot, &sharing(2), remembered.clone());
         assert_eq!((rig.free(GPU).len(), rig.listed(GPU, false).len()), (2, 2));
     }
-    let taken_out = Rig::start(survey(1, &[]), "second", &sharing(2), remembered);
+    let mut taken_out = Rig::start(survey(1, &[]), "second", &sharing(2), remembered);
     assert!(taken_out.listed(GPU, false).is_empty());
+    assert!(taken_out.notices()["GPUMissing"].contains("G1"));
+}
+
+#[test]
+fn a_rule_for_the_first_gpus_does_not_pass_from_a_lost_one_to_its_neighbour() {
+    let mut first_is_lost = survey(3, &[0]);
+    first_is_lost.gpus.remove(0);
+    let rig = Rig::start(
+        first_is_lost,
+        "first",
+        &sharing(2).replace("replicas", "devices: 2, replicas"),
+        Remembered::default(),
+    );
+    assert_eq!(rig.free(GPU), ["G1::0", "G1::1", "G2"]);
 }
 
 #[test]

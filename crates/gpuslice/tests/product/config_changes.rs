@@ -104,6 +104,21 @@ async fn a_damaged_state_file_or_an_unusable_folder_does_not_stop_the_agent() {
 }
 
 #[tokio::test]
+async fn a_remembered_profile_label_means_nothing_without_a_cluster() {
+    let mut node = Node::without_agent(
+        "T4",
+        &format!("kind: ConfigMap\ndata: {{a: {:?}, b: {:?}}}", sharing(2), sharing(3)),
+    );
+    fs::create_dir(node.path("state")).unwrap();
+    let state =
+        r#"{"version": 1, "profile_label": "b", "gpus": [], "gpus_seen_in": {}, "faults": {}}"#;
+    fs::write(node.path("state/state.json"), state).unwrap();
+    node.start("--profile a");
+    assert_eq!(node.await_ready().await["config"]["profile"], "a");
+    assert!(!node.path("state/state.json.unreadable-1").exists());
+}
+
+#[tokio::test]
 async fn a_bad_flag_stops_the_agent_at_once() {
     let node = Node::without_agent("T4", &sharing(2));
     let error = outcome(node.agent_command("").env("MIG_STRATEGY", "singel")).unwrap_err();

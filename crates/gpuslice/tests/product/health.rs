@@ -112,3 +112,33 @@ async fn a_library_that_does_not_load_is_named_and_waited_for_if_asked() {
     fs::rename(node.path("machine/lib"), node.path("driver/lib64")).unwrap();
     node.await_slots(GPU, 2, 2).await;
 }
+
+#[tokio::test]
+async fn missing_symbols_cost_only_what_they_give_and_unseen_xids_are_reported() {
+    let mut node = Node::serving("T4", &sharing(2)).await;
+    node.stop(Signal::TERM).await;
+    let mut library = fs::read(node.path("machine/lib/libnvidia-ml.so.1")).unwrap();
+    for symbol in [
+        "nvmlEventSetWait_v2",
+        "nvmlDeviceGetMemoryInfo_v2",
+        "nvmlDeviceGetMigMode",
+        "nvmlDeviceGetPciInfo_v3",
+    ] {
+        let at =
+            library.windows(symbol.len()).position(|bytes| bytes == symbol.as_bytes()).unwrap();
+        library[at] = b'x';
+    }
+    fs::create_dir(node.path("old")).unwrap();
+    fs::write(node.path("old/libnvidia-ml.so.1"), library).unwrap();
+    let mut agent =
+        gpuslice("agent --replicas 2 --kubelet-dir kubelet --state-dir state --listen 127.0.0.1:0");
+    node.spawn(
+        agent
+            .current_dir(node.path(""))
+            .envs([("LD_LIBRARY_PATH", "old"), ("GPUSLICE_SIM_DIR", "machine")]),
+    );
+    node.logged(&["XIDsUnwatched", "nvmlEventSetWait_v2"]).await;
+    node.await_slots(GPU, 2, 2).await;
+    let status = node.status_when(|status| status["driver"] == "probing_only").await;
+    assert_eq!(status["gpus"][0]["memory_per_slot_bytes"], (15_360u64 << 20) / 2);
+}

@@ -107,9 +107,11 @@ async fn the_agent_waits_for_a_kubelet_and_serves_without_pod_resources() {
 }
 
 #[tokio::test]
-async fn another_plugins_socket_is_left_alone_until_it_dies() {
+async fn another_plugin_under_any_name_is_waited_for() {
     let mut node = Node::without_agent("T4", &sharing(2));
-    let other = std::os::unix::net::UnixListener::bind(node.path(SOCKET)).unwrap();
+    let other =
+        std::os::unix::net::UnixListener::bind(node.path(&SOCKET.replace("gpu", "gpu.shared")))
+            .unwrap();
     node.start("");
     node.status_when(|status| status["problems"].to_string().contains("another device plugin"))
         .await;

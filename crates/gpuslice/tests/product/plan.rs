@@ -73,6 +73,7 @@ fn bad_configs_are_refused_with_the_line_and_the_cause() {
 fn surprises_are_warnings() {
     for (config, gpus, slots, warning) in [
         (sharing(49), "T4", 49, "more than 48"),
+        ("resources: {gpus: [{pattern: Tesla-T4, name: t4}]}".into(), "T4", 1, "`Tesla T4`"),
         (
             rules("name: gpu, replicas: 8\nname: mig-1g.5gb, replicas: 2")
                 + "flags: {migStrategy: mixed}",

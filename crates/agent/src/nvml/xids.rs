@@ -1,0 +1,76 @@
+//! Listens for XIDs on every GPU, and says so when it cannot.
+
+use std::time::Duration;
+
+use tracing::warn;
+
+use super::ffi::{Device, Error, Nvml, XidWatch, code};
+use super::survey::Roll;
+
+pub enum Seen {
+    Xid {
+        uuid: String,
+        xid: u64,
+    },
+    /// Something is wrong with a GPU, and only a probe can tell which.
+    Trouble,
+    Nothing,
+}
+
+pub struct Xids<'a> {
+    nvml: &'a Nvml,
+    watch: Option<XidWatch<'a>>,
+    watched: Vec<(Device<'a>, String)>,
+    wait_error: Option<Error>,
+}
+
+impl<'a> Xids<'a> {
+    pub fn new(nvml: &'a Nvml) -> Self {
+        Self { nvml, watch: None, watched: Vec::new(), wait_error: None }
+    }
+
+    /// Tries again whatever failed last time. The error says what is still not watched.
+    pub fn cover(&mut self, roll: &Roll<'a>) -> Result<(), String> {
+        let watch = match &mut self.watch {
+            Some(watch) => watch,
+            none => none.insert(self.nvml.xid_watch().map_err(|error| error.to_string())?),
+        };
+        self.watched.retain(|(device, _)| roll.present.iter().any(|gpu| gpu.device == *device));
+        // A lost GPU is reported as a fault.
+        let wait_error = self.wait_error.as_ref().filter(|error| error.code != code::GPU_IS_LOST);
+        let mut problem = wait_error.map(ToString::to_string);
+        for gpu in &roll.present {
+            if self.watched.iter().all(|(device, _)| *device != gpu.device) {
+                match watch.add(gpu.device) {
+                    Ok(()) => self.watched.push((gpu.device, gpu.uuid.clone())),
+                    Err(error) => problem = Some(format!("{error}, for {}", gpu.uuid)),
+                }
+            }
+        }
+        problem.map_or(Ok(()), Err)
+    }
+
+    pub fn wait(&mut self, patience: Duration) -> Seen {
+        let Some(watch) = &self.watch else { return Seen::Nothing };
+        let outcome = watch.wait(patience.as_millis() as u32);
+        let earlier_error = self.wait_error.take();
+        match outcome {
+            Ok(None) => Seen::Nothing,
+            Ok(Some((device, xid))) => {
+                let known = self.watched.iter().find(|(watched, _)| *watched == device);
+                match known.map(|(_, uuid)| uuid.clone()).or_else(|| self.nvml.uuid(device).ok()) {
+                    Some(uuid) => Seen::Xid { uuid, xid },
+                    None => {
+                        warn!(xid, "an XID came from a GPU that cannot be identified");
+                        Seen::Trouble
+                    }
+                }
+            }
+            Err(error) => {
+                let is_news = earlier_error.as_ref() != Some(&error);
+                self.wait_error = Some(error);
+                if is_news { Seen::Trouble } else { Seen::Nothing }
+            }
+        }
+    }
+}
