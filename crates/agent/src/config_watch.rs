@@ -6,8 +6,8 @@ use std::time::Duration;
 use gpuslice_config::{Diagnostic, Raw};
 use tokio::signal::unix::Signal;
 
-use crate::event_loop::{Inbox, Input};
 use crate::folder_watch::FolderWatch;
+use crate::inbox::{Inbox, Input};
 
 /// Half a file can be a valid config, so new content counts only once it has stood this long.
 const STILLNESS: Duration = Duration::from_millis(100);

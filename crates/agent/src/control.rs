@@ -14,7 +14,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::driver_state::DriverState;
-use crate::event_loop::{Inbox, Input};
+use crate::inbox::{Inbox, Input};
 use crate::nvml::{Command, Driver, LONGEST_RELEASE};
 use crate::state_folder::StateFolder;
 

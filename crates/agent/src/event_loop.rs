@@ -3,67 +3,30 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use gpuslice_config::{Diagnostic, Raw};
-use gpuslice_core::handover::Edits;
 use gpuslice_core::health::Probe;
-use gpuslice_core::holders::Observation;
 use gpuslice_core::labels::Labels;
-use gpuslice_core::node::{Node, Refusal};
+use gpuslice_core::node::Node;
 use gpuslice_core::notice::Notice;
 use gpuslice_core::placement;
 use gpuslice_core::status::Status;
+use gpuslice_core::usage::meter::Meter;
+use gpuslice_core::usage::report::Usage;
 use gpuslice_kubelet_api::device_plugin::Choice;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use crate::cluster::{Cluster, WantedLabels};
 use crate::control;
 use crate::driver_state::DriverState;
 use crate::http::Overview;
+use crate::inbox::Input;
 use crate::keeper::Keeper;
 use crate::machine::Machine;
+use crate::metrics::calls::CallTimes;
 use crate::nvml::Report;
 use crate::plugin::Plugins;
 
 const TICK: Duration = Duration::from_secs(1);
-
-pub enum Input {
-    Config(Result<Raw, Diagnostic>),
-    ProfileLabel(String),
-    Driver(Report),
-    Observed(Observation),
-    Notice(Notice),
-    Prefer(Vec<Choice>, oneshot::Sender<Vec<Vec<String>>>),
-    Allocate {
-        resource: String,
-        containers: Vec<Vec<String>>,
-        reply: oneshot::Sender<Result<Vec<Edits>, Refusal>>,
-    },
-    Control(control::Request, oneshot::Sender<control::Answer>),
-    Overview(oneshot::Sender<Overview>),
-    Stop,
-}
-
-#[derive(Clone)]
-pub struct Inbox(mpsc::UnboundedSender<Input>);
-
-impl Inbox {
-    pub fn new() -> (Self, mpsc::UnboundedReceiver<Input>) {
-        let (sender, inputs) = mpsc::unbounded_channel();
-        (Self(sender), inputs)
-    }
-
-    pub fn send(&self, input: Input) {
-        _ = self.0.send(input);
-    }
-
-    /// None if the loop has ended.
-    pub async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Input) -> Option<T> {
-        let (reply, answer) = oneshot::channel();
-        self.send(question(reply));
-        answer.await.ok()
-    }
-}
 
 /// What the first offer waits for, so that it is not one that has to be taken back.
 pub struct Awaited {
@@ -82,6 +45,10 @@ pub struct Agent {
     pub keeper: Option<Keeper>,
     pub awaited: Awaited,
     pub labels: Labels,
+    pub meter: Meter,
+    pub idle_after: Option<Duration>,
+    pub host_pids: bool,
+    pub calls: CallTimes,
     pub clock: Instant,
 }
 
@@ -125,6 +92,7 @@ impl Agent {
             }
             Input::Driver(report) => self.driver_reported(report, now),
             Input::Observed(observation) => {
+                self.meter.directory.observe(&observation);
                 let changed = self.node.kubelet_observed(observation);
                 if self.node.take_checkpoint_refresh(now) {
                     self.plugins.send_again();
@@ -144,24 +112,42 @@ impl Agent {
                 // Granting an offered slot changes no list; granting one that is settling may.
                 return self.node.next_deadline().is_some();
             }
+            other => {
+                self.handle_aside(other, now).await;
+                return false;
+            }
+        }
+        true
+    }
+
+    /// The inputs that leave nothing to publish.
+    async fn handle_aside(&mut self, input: Input, now: Duration) {
+        match input {
             Input::Control(request, reply) => {
                 let answer = control::conclude(&request, &self.driver, &mut self.node);
                 self.publish().await;
                 _ = reply.send(answer);
-                return false;
             }
-            Input::Prefer(choices, reply) => {
-                _ = reply.send(choices.iter().map(|choice| self.prefer(choice)).collect());
-                return false;
+            Input::Sampled(samples) => {
+                self.meter.sampled(samples, now);
+                let idle = self.idle_after.map(|limit| self.meter.take_idle_notices(limit, now));
+                idle.into_iter().flatten().for_each(|notice| self.announce(notice));
             }
-            Input::Overview(reply) => {
-                _ = reply.send(self.overview());
-                return false;
-            }
+            Input::Pod(uid, pod) => self.meter.directory.pod_changed(uid, pod),
+            Input::CallTimed(method, took) => self.calls.record(method, took),
             Input::Notice(notice) => self.announce(notice),
-            Input::Stop => {}
+            Input::Prefer(choices, reply) => {
+                _ = reply.send(choices.iter().map(|choice| self.prefer(choice)).collect())
+            }
+            Input::Overview(reply) => _ = reply.send(self.overview()),
+            Input::Usage(reply) => {
+                _ = reply.send(Usage {
+                    node: self.node_name.clone(),
+                    ..Usage::of(&self.node, &mut self.meter, now)
+                });
+            }
+            _ => {}
         }
-        true
     }
 
     fn prefer(&self, Choice { available, must_include, size }: &Choice) -> Vec<String> {
@@ -193,6 +179,7 @@ impl Agent {
             Report::Xid { uuid, xid } => {
                 info!(gpu = uuid, xid, "the driver reported an XID");
                 self.node.xid_seen(&uuid, xid);
+                self.meter.xid_seen(&uuid, xid);
             }
             Report::Unavailable(_) => {
                 let uuids: Vec<_> = self.node.gpus().iter().map(|gpu| gpu.uuid.clone()).collect();
@@ -244,11 +231,12 @@ impl Agent {
     }
 
     fn announce(&self, notice: Notice) {
-        let Notice { is_warning, reason, message } = &notice;
+        let Notice { is_warning, reason, message, pod } = &notice;
+        let pod = pod.as_ref().map(|pod| format!("{}/{}", pod.namespace, pod.name));
         if *is_warning {
-            warn!(reason, "{message}")
+            warn!(reason, pod, "{message}")
         } else {
-            info!(reason, "{message}")
+            info!(reason, pod, "{message}")
         }
         self.cluster.iter().for_each(|cluster| cluster.post(notice.clone()));
     }
@@ -270,6 +258,8 @@ impl Agent {
             driver: self.driver.name(),
             status,
             labels: self.labels.clone(),
+            host_pids: self.host_pids,
+            calls: self.calls.clone(),
         }
     }
 }

@@ -5,16 +5,19 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result};
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
 use gpuslice_core::labels::Labels;
 use gpuslice_core::status::Status;
+use gpuslice_core::usage::report::Usage;
 use serde::Serialize;
 use tokio::net::TcpListener;
 use tracing::info;
 
-use crate::event_loop::{Inbox, Input};
+use crate::inbox::{Inbox, Input};
+use crate::metrics::calls::CallTimes;
 
 /// The addresses to try, in order.
 #[derive(Clone, Debug)]
@@ -49,9 +52,13 @@ pub struct Overview {
     #[serde(flatten)]
     pub status: Status,
     pub labels: Labels,
+    /// Whether other pods' processes can be seen.
+    pub host_pids: bool,
+    #[serde(skip)]
+    pub calls: CallTimes,
 }
 
-pub async fn serve(listen: &Listen, inbox: Inbox) -> Result<()> {
+pub async fn serve(listen: &Listen, with_dcgm_names: bool, inbox: Inbox) -> Result<()> {
     let listener = TcpListener::bind(listen.0.as_slice()).await.with_context(|| {
         let address = listen.0.last().map(ToString::to_string).unwrap_or_default();
         format!("cannot listen on {address}; choose another address with --listen")
@@ -59,24 +66,42 @@ pub async fn serve(listen: &Listen, inbox: Inbox) -> Result<()> {
     info!(address = %listener.local_addr()?, "serving HTTP");
     let routes = Router::new()
         .route("/healthz", get(async |inbox| overview(inbox).await.map(|_| "ok\n")))
+        .route("/metrics", get(async move |inbox| metrics(inbox, with_dcgm_names).await))
+        .route("/v1/usage", get(async |inbox| usage(inbox).await.map(Json)))
         .route("/readyz", get(readiness))
         .route("/v1/status", get(async |inbox| overview(inbox).await.map(Json)));
     tokio::spawn(axum::serve(listener, routes.with_state(inbox)).into_future());
     Ok(())
 }
 
-async fn overview(State(inbox): State<Inbox>) -> Result<Overview, (StatusCode, String)> {
-    inbox
-        .ask(Input::Overview)
-        .await
-        .ok_or((StatusCode::SERVICE_UNAVAILABLE, "the agent is stopping\n".into()))
+type Answer<T> = Result<T, (StatusCode, String)>;
+
+fn stopping() -> (StatusCode, String) {
+    (StatusCode::SERVICE_UNAVAILABLE, "the agent is stopping\n".into())
 }
 
-async fn readiness(inbox: State<Inbox>) -> Result<&'static str, (StatusCode, String)> {
+async fn overview(State(inbox): State<Inbox>) -> Answer<Overview> {
+    inbox.ask(Input::Overview).await.ok_or_else(stopping)
+}
+
+async fn usage(State(inbox): State<Inbox>) -> Answer<Usage> {
+    inbox.ask(Input::Usage).await.ok_or_else(stopping)
+}
+
+async fn readiness(inbox: State<Inbox>) -> Answer<&'static str> {
     let Overview { ready, problems, .. } = overview(inbox).await?;
     if ready {
         Ok("ok\n")
     } else {
         Err((StatusCode::SERVICE_UNAVAILABLE, problems.join("\n") + "\n"))
     }
+}
+
+async fn metrics(inbox: State<Inbox>, with_dcgm_names: bool) -> Answer<impl IntoResponse + use<>> {
+    let page = crate::metrics::render(
+        &overview(inbox.clone()).await?,
+        &usage(inbox).await?,
+        with_dcgm_names,
+    );
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page))
 }

@@ -9,7 +9,7 @@ use gpuslice_core::node::Remembered;
 use gpuslice_core::notice::Notice;
 use tokio::sync::watch;
 
-use crate::event_loop::{Inbox, Input};
+use crate::inbox::{Inbox, Input};
 use crate::state_folder::{OpenError, StateFolder};
 
 /// A change is normally on disk before anyone is told of it, but never at more cost than this.

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use gpuslice_core::holders::{Container, Observation};
+use gpuslice_config::RESOURCE_PREFIX;
+use gpuslice_core::holders::{Assignment, Container, Observation};
 use gpuslice_core::slots::Slot;
 use gpuslice_kubelet_api::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
 use gpuslice_kubelet_api::pod_resources::{ListRequest, Pod};
@@ -14,7 +15,7 @@ use serde::Deserialize;
 use tonic::transport::Channel;
 use tracing::{debug, info};
 
-use crate::event_loop::{Inbox, Input};
+use crate::inbox::{Inbox, Input};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// No slot is offered before the first look, so that one is kept short.
@@ -77,6 +78,7 @@ fn listed(pods: Vec<Pod>) -> BTreeMap<Slot, Container> {
             let slots = container
                 .devices
                 .iter()
+                .filter(|it| it.resource.starts_with(RESOURCE_PREFIX))
                 .flat_map(|it| it.ids.iter().map(|id| Slot::parse(&it.resource, id)));
             held.extend(slots.map(|slot| (slot, holder.clone())));
         }
@@ -100,23 +102,32 @@ struct CheckpointData {
 struct CheckpointEntry {
     #[serde(rename = "PodUID")]
     pod_uid: String,
+    #[serde(rename = "ContainerName")]
+    container: String,
     #[serde(rename = "ResourceName")]
     resource: String,
     #[serde(rename = "DeviceIDs")]
     ids_by_numa_node: BTreeMap<String, Vec<String>>,
 }
 
-fn checkpointed(checkpoint: &Path, pod_folders: &Path) -> Result<BTreeSet<Slot>> {
+fn checkpointed(checkpoint: &Path, pod_folders: &Path) -> Result<Vec<Assignment>> {
     let checkpoint: Checkpoint = serde_json::from_slice(&std::fs::read(checkpoint)?)?;
     // In a pod the folders are not mounted, because they hold every pod's secrets.
     let can_tell = pod_folders.is_dir();
     let is_gone = |entry: &CheckpointEntry| {
         can_tell && matches!(pod_folders.join(&entry.pod_uid).try_exists(), Ok(false))
     };
-    let live = checkpoint.data.pod_device_entries.iter().flatten().filter(|entry| !is_gone(entry));
-    Ok(live
-        .flat_map(|it| {
-            it.ids_by_numa_node.values().flatten().map(|id| Slot::parse(&it.resource, id))
-        })
-        .collect())
+    let mut assignments = Vec::new();
+    for entry in checkpoint.data.pod_device_entries.iter().flatten() {
+        if entry.resource.starts_with(RESOURCE_PREFIX) && !is_gone(entry) {
+            // A device is written once for each NUMA node that it is on.
+            let ids: BTreeSet<_> = entry.ids_by_numa_node.values().flatten().collect();
+            assignments.extend(ids.into_iter().map(|id| Assignment {
+                slot: Slot::parse(&entry.resource, id),
+                pod_uid: entry.pod_uid.clone(),
+                container: entry.container.clone(),
+            }));
+        }
+    }
+    Ok(assignments)
 }

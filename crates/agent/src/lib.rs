@@ -10,21 +10,26 @@ mod driver_state;
 mod event_loop;
 mod folder_watch;
 mod http;
+mod inbox;
 mod keeper;
 mod kubelet_records;
 mod machine;
+mod metrics;
 mod nvml;
 mod plugin;
+mod processes;
 mod startup;
 mod state_folder;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use gpuslice_config::{Overrides, Profile, Selection};
 use gpuslice_core::health::Checks;
 
 pub use http::Listen;
+pub use nvml::check as check_nvml;
 
 pub struct Options {
     pub config_file: Option<PathBuf>,
@@ -44,6 +49,9 @@ pub struct Options {
     pub node_name: Option<String>,
     /// The node label that names the profile.
     pub profile_label: String,
+    /// When an idle container gets its Event; none for never.
+    pub idle_after: Option<Duration>,
+    pub dcgm_metrics: bool,
 }
 
 /// Runs until a signal asks it to stop.

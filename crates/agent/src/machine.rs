@@ -22,7 +22,7 @@ impl Machine {
     }
 
     fn read(&self, path: &str) -> Option<String> {
-        Some(fs::read_to_string(self.path(path)).ok()?.trim().to_owned())
+        Some(String::from_utf8_lossy(&fs::read(self.path(path)).ok()?).trim().to_owned())
     }
 
     pub fn exists(&self, path: &str) -> bool {
@@ -41,6 +41,22 @@ impl Machine {
                 .ok()
                 .map(|module| module.ino()),
         }
+    }
+
+    /// False in a pod with a PID namespace of its own, where process 1 is in the agent's container.
+    pub fn has_host_pids() -> bool {
+        let cgroup = |pid: &str| fs::read(format!("/proc/{pid}/cgroup")).ok();
+        std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() || cgroup("1") != cgroup("self")
+    }
+
+    /// In clock ticks since boot. With the PID, it identifies a process.
+    pub fn process_start(&self, pid: u32) -> Option<u64> {
+        let stat = self.read(&format!("/proc/{pid}/stat"))?;
+        stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()
+    }
+
+    pub fn process_cgroup(&self, pid: u32) -> Option<String> {
+        self.read(&format!("/proc/{pid}/cgroup"))
     }
 
     fn pci_number(&self, address: &str, file: &str) -> Option<u32> {

@@ -10,7 +10,8 @@ use tracing::{info, warn};
 
 use crate::cluster::Cluster;
 use crate::driver_state::DriverState;
-use crate::event_loop::{Agent, Awaited, Inbox, Input};
+use crate::event_loop::{Agent, Awaited};
+use crate::inbox::{Inbox, Input};
 use crate::keeper::Keeper;
 use crate::machine::Machine;
 use crate::nvml::{Command, Driver};
@@ -33,7 +34,7 @@ pub async fn run(options: Options) -> Result<()> {
     info!(version = env!("CARGO_PKG_VERSION"), "starting");
 
     let (keeper, mut remembered) = Keeper::start(&options.state_dir, &inbox)?;
-    http::serve(&options.listen, inbox.clone()).await?;
+    http::serve(&options.listen, options.dcgm_metrics, inbox.clone()).await?;
     let cluster =
         Cluster::start(options.node_name.as_deref(), &options.profile_label, inbox.clone());
     // With no cluster, nothing could ever change a remembered label.
@@ -68,6 +69,12 @@ pub async fn run(options: Options) -> Result<()> {
     let needs_label = cluster.is_some()
         && node.config().has_profiles()
         && node.config().selection.label.is_none();
+    let host_pids = Machine::has_host_pids();
+    if !host_pids {
+        warn!(
+            "this pod has its own PID namespace, so GPU use is not shown by container; set hostPID"
+        );
+    }
     let mut agent = Agent {
         node,
         node_name: options.node_name,
@@ -82,6 +89,10 @@ pub async fn run(options: Options) -> Result<()> {
             profile_label_until: needs_label.then_some(PROFILE_LABEL_PATIENCE),
         },
         labels: Default::default(),
+        meter: Default::default(),
+        idle_after: options.idle_after,
+        host_pids,
+        calls: Default::default(),
         clock,
     };
     let outcome = agent.run(inputs).await;

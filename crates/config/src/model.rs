@@ -15,6 +15,8 @@ pub struct Config {
     pub gpu_patterns: Vec<Pattern>,
     pub time_slicing: TimeSlicing,
     pub placement: Placement,
+    /// Show each container's share of memory as its limit. Nothing enforces it.
+    pub reports_memory_budgets: bool,
     pub handover: Handover,
     pub labelling: Labelling,
 }

@@ -155,7 +155,11 @@ const IMEX: Shape = Map(&[
 ]);
 
 const GPUSLICE: Shape = Map(&[
-    optional("memory", Choice(&["shared", "reported", "limited"]), "Only shared is supported yet."),
+    optional(
+        "memory",
+        Choice(&["shared", "reported", "limited"]),
+        "reported shows each container's budget; limited is not supported yet.",
+    ),
     optional("time", Choice(&["driver", "measured", "fair"]), "Only driver is supported yet."),
     optional(
         "multiSlot",

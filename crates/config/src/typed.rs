@@ -37,6 +37,7 @@ pub fn build(tree: &Checked, report: &mut Report) -> (Config, bool) {
             packed: is("flags.plugin.sharedDevicesAllocationPolicy", "packed"),
             same_gpu: is("gpuslice.multiSlot", "same-gpu"),
         },
+        reports_memory_budgets: is("gpuslice.memory", "reported"),
         handover: handover(tree),
         labelling: Labelling {
             no_timestamp: on("flags.gfd.noTimestamp"),
@@ -123,7 +124,7 @@ fn refuse_unsupported(tree: &Checked, report: &mut Report) {
     }
     let choices: [(&str, &[&str], &str); 3] = [
         ("flags.deviceDiscoveryStrategy", &["tegra"], "use `auto` or `nvml`"),
-        ("gpuslice.memory", &["reported", "limited"], "use `shared`, or remove the key"),
+        ("gpuslice.memory", &["limited"], "use `shared` or `reported`"),
         ("gpuslice.time", &["measured", "fair"], "use `driver`, or remove the key"),
     ];
     for (path, unsupported, help) in choices {

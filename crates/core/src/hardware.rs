@@ -17,6 +17,8 @@ pub struct Gpu {
     pub memory: Option<Memory>,
     /// The `N` of `/dev/nvidiaN`.
     pub minor: Option<u32>,
+    #[serde(skip)]
+    pub pci_address: Option<String>,
     pub numa_node: Option<u32>,
     pub pci_class: Option<u32>,
     pub compute_capability: Option<(u32, u32)>,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::slots::{Slot, on_gpu};
 
@@ -11,21 +11,29 @@ use crate::slots::{Slot, on_gpu};
 const TIME_TO_RECORD: Duration = Duration::from_secs(3);
 const CHECKPOINT_REFRESH: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Container {
     pub namespace: String,
     pub pod: String,
     pub container: String,
 }
 
+/// An entry of the kubelet's checkpoint. A container and its init container may have the same slot.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Assignment {
+    pub slot: Slot,
+    pub pod_uid: String,
+    pub container: String,
+}
+
 /// One look at the kubelet. A view that proves nothing is `None`.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Observation {
     pub began_at: Duration,
     /// From PodResources, which omits init containers and is empty just after a kubelet restart.
     pub listed: Option<BTreeMap<Slot, Container>>,
     /// From the checkpoint, which keeps finished pods until it is next written.
-    pub checkpointed: Option<BTreeSet<Slot>>,
+    pub checkpointed: Option<Vec<Assignment>>,
 }
 
 #[derive(Debug, Default)]
@@ -49,9 +57,10 @@ impl Holders {
             return false;
         }
         self.granted_at.retain(|_, granted_at| began_at < *granted_at + TIME_TO_RECORD);
-        let mut only_checkpointed = checkpointed.unwrap_or_default();
         let listed = listed.unwrap_or_default();
-        only_checkpointed.retain(|slot| !listed.contains_key(slot));
+        let slots = checkpointed.into_iter().flatten().map(|assignment| assignment.slot);
+        let only_checkpointed: BTreeSet<_> =
+            slots.filter(|slot| !listed.contains_key(slot)).collect();
 
         let unnamed = only_checkpointed.iter().chain(self.granted_at.keys());
         let mut held: BTreeMap<_, _> =

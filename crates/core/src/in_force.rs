@@ -14,13 +14,23 @@ pub struct InForce {
     last_good: Option<Profile>,
     plan: Option<Plan>,
     errors: Vec<Diagnostic>,
+    /// How many times a different set of errors has been found.
+    pub refusals: u64,
 }
 
 impl InForce {
     /// Until [`Self::set_source`] is called there is no file, and every default applies.
     pub fn new(overrides: Overrides, selection: Selection, last_good: Option<Profile>) -> Self {
         let source = Ok(Source::Bare(Profile::default()));
-        Self { overrides, selection, source, last_good, plan: None, errors: Vec::new() }
+        Self {
+            overrides,
+            selection,
+            source,
+            last_good,
+            plan: None,
+            errors: Vec::new(),
+            refusals: 0,
+        }
     }
 
     pub fn set_source(&mut self, raw: Result<Raw, Diagnostic>) {
@@ -29,6 +39,14 @@ impl InForce {
 
     pub fn has_profiles(&self) -> bool {
         !matches!(self.source, Ok(Source::Bare(_)))
+    }
+
+    pub fn profile_names(&self) -> Vec<String> {
+        if let Ok(Source::Profiles(profiles)) = &self.source {
+            profiles.keys().cloned().collect()
+        } else {
+            Vec::new()
+        }
     }
 
     fn current(&self) -> Result<Profile, Diagnostic> {
@@ -57,6 +75,7 @@ impl InForce {
             };
         let mut notices = Vec::new();
         if !errors.is_empty() && errors != self.errors {
+            self.refusals += 1;
             let outcome = if chosen.is_some() {
                 "The last good config stays in force"
             } else {
@@ -123,7 +142,7 @@ fn announce(profile: &Profile, plan: &Plan, was_sharing: bool) -> Vec<Notice> {
         notices.push(Notice::warning("SharingUnmatched", message));
     } else if !plan.shares_anything() {
         let message = format!("{subject} shares no GPU, so each goes whole to one container");
-        notices.push(Notice { is_warning: was_sharing, reason: "SharingOff", message });
+        notices.push(Notice { is_warning: was_sharing, ..Notice::normal("SharingOff", message) });
     }
     if !plan.report.warnings.is_empty() {
         notices.push(Notice::warning("ConfigWarning", joined(&plan.report.warnings)));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use gpuslice_config::{Diagnostic, Overrides, Profile, RESOURCE_PREFIX, Raw, Selection, quote};
+use gpuslice_config::{Diagnostic, Overrides, Profile, Raw, Selection, quote};
 use serde::{Deserialize, Serialize};
 
 use crate::handover::{self, Edits};
@@ -167,10 +167,7 @@ impl Node {
     }
 
     /// Returns whether the holders changed.
-    pub fn kubelet_observed(&mut self, mut observation: Observation) -> bool {
-        let is_ours = |slot: &Slot| slot.resource.starts_with(RESOURCE_PREFIX);
-        observation.listed.iter_mut().for_each(|listed| listed.retain(|slot, _| is_ours(slot)));
-        observation.checkpointed.iter_mut().for_each(|checkpointed| checkpointed.retain(is_ours));
+    pub fn kubelet_observed(&mut self, observation: Observation) -> bool {
         self.holders.observe(observation)
     }
 

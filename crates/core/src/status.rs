@@ -25,6 +25,11 @@ pub struct ConfigStatus {
     /// `current`, `last_good` or `none`.
     pub in_force: &'static str,
     pub profile: Option<String>,
+    /// All that there are to choose from.
+    pub profiles: Vec<String>,
+    /// Whether a file was given at all.
+    pub has_file: bool,
+    pub refusals: u64,
     pub errors: Vec<Diagnostic>,
     pub warnings: Vec<Diagnostic>,
 }
@@ -83,6 +88,10 @@ impl Status {
             in_force: plan
                 .map_or("none", |_| if errors.is_empty() { "current" } else { "last_good" }),
             profile: plan.and(node.config.last_good()).and_then(|profile| profile.name.clone()),
+            profiles: node.config.profile_names(),
+            has_file: !errors.is_empty()
+                || node.config.last_good().is_some_and(|it| it.text.is_some()),
+            refusals: node.config.refusals,
             warnings: warnings.cloned().collect(),
             errors,
         };

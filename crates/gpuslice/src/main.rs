@@ -2,7 +2,10 @@
 
 mod commands;
 mod config_flags;
+mod doctor;
+mod fleet;
 mod terminal;
+mod top;
 
 use std::io;
 use std::process::ExitCode;
@@ -18,6 +21,10 @@ enum Command {
     Agent(Box<agent::Args>),
     /// Check a config offline and show what it gives on some hardware
     Plan(Box<plan::Args>),
+    /// Show who uses each GPU, and how much
+    Top(commands::top::Args),
+    /// Find why sharing is not working
+    Doctor(commands::doctor::Args),
     /// Print the config's JSON Schema, for editors
     Schema,
     /// Return a repaired GPU to service
@@ -39,6 +46,8 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Agent(args) => agent::run(*args).map(succeeded),
         Command::Plan(args) => plan::run(*args),
+        Command::Top(args) => commands::top::run(args).map(succeeded),
+        Command::Doctor(args) => commands::doctor::run(args),
         Command::Schema => schema::run().map(succeeded),
         Command::ClearFault(args) => clear_fault::run(args).map(succeeded),
         Command::Driver(args) => driver::run(args).map(succeeded),

@@ -12,6 +12,9 @@ pub type Answer<T = ()> = Result<T, Error>;
 pub const XID_EVENT: u64 = 0x8;
 pub const NO_INSTANCE: u32 = u32::MAX;
 pub const MOST_NVLINKS: u32 = 18;
+pub const SAMPLE_CAPACITY: u32 = 100;
+/// In place of a process's memory.
+pub const NOT_AVAILABLE: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Error {
@@ -115,4 +118,41 @@ pub struct Event {
     pub data: u64,
     pub gpu_instance: u32,
     pub compute_instance: u32,
+}
+
+#[repr(C)]
+pub struct ProcessSample {
+    pub pid: u32,
+    pub timestamp: u64,
+    pub sm: u32,
+    pub memory: u32,
+    pub encoder: u32,
+    pub decoder: u32,
+}
+
+#[repr(C)]
+pub struct Field {
+    id: u32,
+    scope: MaybeUninit<u32>,
+    timestamp_and_latency: MaybeUninit<[i64; 2]>,
+    kind: MaybeUninit<u32>,
+    result: MaybeUninit<u32>,
+    /// A union of eight bytes, of which an unsigned int takes the first four.
+    value: MaybeUninit<[u32; 2]>,
+}
+
+impl Field {
+    /// The memory's temperature is the only field there is.
+    pub fn answer(&mut self, celsius: u32) {
+        const MEMORY_TEMPERATURE: u32 = 82;
+        const UNSIGNED_INT: u32 = 1;
+        self.timestamp_and_latency.write([gpuslice_sim::now() as i64, 0]);
+        self.kind.write(UNSIGNED_INT);
+        self.result.write(if self.id == MEMORY_TEMPERATURE {
+            0
+        } else {
+            Error::NotSupported as u32
+        });
+        self.value.write([celsius, 0]);
+    }
 }

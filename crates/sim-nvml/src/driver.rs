@@ -68,6 +68,10 @@ pub fn with_events<T>(call: impl FnOnce(&Machine, &mut EventSets) -> Answer<T>) 
     }
 }
 
+pub fn reap() {
+    connection().iter_mut().for_each(|open| _ = open.folder.reap());
+}
+
 pub fn with_machine<T>(call: impl FnOnce(&Machine) -> Answer<T>) -> Answer<T> {
     with_events(|machine, _| call(machine))
 }

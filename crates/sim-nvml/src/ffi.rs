@@ -4,12 +4,13 @@ use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 
 use gpuslice_sim::models::Model;
+use gpuslice_sim::timeline::SAMPLE_PERIOD;
 use gpuslice_sim::{CUDA_VERSION, DRIVER_VERSION};
 
 use crate::abi::*;
 use crate::driver::{self, with_gpu, with_machine};
-use crate::events;
 use crate::topology::{self, Remote};
+use crate::{activity, events};
 
 /// Exports one body under each of its names, since NVML keeps old names beside versioned ones.
 macro_rules! export {
@@ -44,6 +45,14 @@ impl<T> Buffer<T> {
 
 fn put_text(start: *mut u8, capacity: u32, text: Answer<String>) -> u32 {
     code(text.and_then(|text| Buffer { start, capacity }.fill((text + "\0").into_bytes())))
+}
+
+/// `count` brings the array's capacity, and takes back the number of items.
+fn put_list<T>(count: Option<&mut u32>, start: *mut T, items: Answer<Vec<T>>) -> u32 {
+    code(items.and_then(|items| {
+        let capacity = std::mem::replace(count.ok_or(Error::InvalidArgument)?, items.len() as u32);
+        Buffer { start, capacity }.fill(items)
+    }))
 }
 
 #[unsafe(no_mangle)]
@@ -119,12 +128,49 @@ export! {
     }
     nvmlDeviceGetComputeRunningProcesses_v2 | nvmlDeviceGetComputeRunningProcesses_v3:
     (device: Handle, count: Option<&mut u32>, start: *mut Process) {
-        code(with_gpu(device, |gpu| {
-            let capacity = std::mem::replace(count.ok_or(Error::InvalidArgument)?, gpu.processes.len() as u32);
-            let (gpu_instance, compute_instance) = (NO_INSTANCE, NO_INSTANCE);
-            let process = |(&pid, &used_bytes)| Process { pid, used_bytes, gpu_instance, compute_instance };
-            Buffer { start, capacity }.fill(gpu.processes.iter().map(process).collect())
-        }))
+        put_list(count, start, activity::processes(device, false))
+    }
+    nvmlDeviceGetGraphicsRunningProcesses_v2 | nvmlDeviceGetGraphicsRunningProcesses_v3:
+    (device: Handle, count: Option<&mut u32>, start: *mut Process) {
+        put_list(count, start, activity::processes(device, true))
+    }
+    nvmlDeviceGetProcessUtilization: (device: Handle, start: *mut ProcessSample, count: Option<&mut u32>, since: u64) {
+        match count {
+            // Asked for a size, the driver gives a capacity and not a count.
+            Some(count) if start.is_null() => {
+                *count = SAMPLE_CAPACITY;
+                code(Err(Error::InsufficientSize))
+            }
+            count => put_list(count, start, activity::samples(device, since)),
+        }
+    }
+
+    nvmlDeviceGetUtilizationRates: (device: Handle, rates: Out<[u32; 2]>) {
+        put(rates, activity::busy_percent(device).map(|busy| [busy, busy / 3]))
+    }
+    nvmlDeviceGetEncoderUtilization | nvmlDeviceGetDecoderUtilization: (device: Handle, percent: Out<u32>, period: Out<u32>) {
+        put(percent, activity::busy_percent(device).map(|_| 0)).max(put(period, Ok(SAMPLE_PERIOD as u32)))
+    }
+    nvmlDeviceGetClockInfo: (device: Handle, clock: u32, mhz: Out<u32>) {
+        put(mhz, with_gpu(device, |_| [1410, 1410, 1593, 1275].get(clock as usize).copied().ok_or(Error::InvalidArgument)))
+    }
+    nvmlDeviceGetTemperature: (device: Handle, _sensor: u32, celsius: Out<u32>) { put(celsius, activity::celsius(device)) }
+    nvmlDeviceGetPowerUsage: (device: Handle, milliwatts: Out<u32>) { put(milliwatts, activity::milliwatts(device)) }
+    nvmlDeviceGetTotalEnergyConsumption: (device: Handle, millijoules: Out<u64>) {
+        put(millijoules, activity::millijoules(device))
+    }
+    nvmlDeviceGetPcieReplayCounter: (device: Handle, count: Out<u32>) { put(count, with_gpu(device, |_| Ok(0))) }
+    nvmlDeviceGetRemappedRows: (device: Handle, corrected: Out<u32>, failed: Out<u32>, pending: Out<u32>, failure: Out<u32>) {
+        let none = with_gpu(device, |gpu| if gpu.card.model.compute_capability < (8, 0) { Err(Error::NotSupported) } else { Ok(0) });
+        [corrected, failed, pending, failure].into_iter().map(|out| put(out, none)).fold(0, u32::max)
+    }
+    nvmlDeviceGetFieldValues: (device: Handle, count: u32, fields: *mut Field) {
+        if fields.is_null() {
+            return code(Err(Error::InvalidArgument));
+        }
+        // SAFETY: the pointer is not null, and NVML's contract is `count` fields with their IDs set.
+        let fields = unsafe { std::slice::from_raw_parts_mut(fields, count as usize) };
+        code(activity::celsius(device).map(|celsius| fields.iter_mut().for_each(|field| field.answer(celsius))))
     }
 
     nvmlDeviceGetMigMode: (device: Handle, current: Out<u32>, pending: Out<u32>) {

@@ -4,6 +4,7 @@
 //! wrong layout fails here as it would on a real driver.
 
 mod abi;
+mod activity;
 mod driver;
 mod events;
 #[allow(unsafe_code)]

@@ -1,17 +1,19 @@
 //! The machine on disk: an append-only journal, and the files a kernel would show.
 
+use std::collections::HashMap;
 use std::fs::{self, File, OpenOptions};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
-use crate::machine::{Change, Machine};
+use crate::machine::{Change, Machine, Process};
 use crate::models::Model;
+use crate::proc_entry::ProcEntry;
 use crate::spec::{Spec, format_uuid};
 
 const JOURNAL: &str = "journal";
 /// Followed by the SPEC, on the journal's first line.
-const HEADER: &str = "gpuslice-sim 1 ";
+const HEADER: &str = "gpuslice-sim 2 ";
 /// Every process that has the driver open holds a shared lock on this.
 const CLIENTS: &str = "clients";
 
@@ -21,6 +23,8 @@ pub struct Folder {
     machine: Machine,
     journal: BufReader<File>,
     partial_line: String,
+    /// Whether each PID is a real process, so that made-up ones cost nothing to keep.
+    real: HashMap<u32, bool>,
 }
 
 impl Folder {
@@ -60,6 +64,7 @@ impl Folder {
             spec,
             journal,
             partial_line: String::new(),
+            real: HashMap::new(),
         })
     }
 
@@ -69,7 +74,12 @@ impl Folder {
             && self.partial_line.ends_with('\n')
         {
             let line = std::mem::take(&mut self.partial_line);
-            self.machine.apply(line.trim_end().parse().map_err(io::Error::other)?);
+            self.real.clear();
+            let (at, change) = line.trim_end().split_once(' ').unwrap_or_default();
+            self.machine.apply(
+                change.parse().map_err(io::Error::other)?,
+                at.parse().map_err(io::Error::other)?,
+            );
         }
         Ok(&self.machine)
     }
@@ -79,6 +89,35 @@ impl Folder {
         let clients = File::open(self.path.join(CLIENTS))?;
         clients.lock_shared()?;
         Ok(clients)
+    }
+
+    /// Puts a process on a GPU, or changes it. With `cgroup`, or if no such PID is running, the
+    /// process is made up; otherwise it is the real one, and leaves the GPU when it ends.
+    pub fn run(
+        &mut self,
+        gpu: u32,
+        pid: u32,
+        process: Process,
+        cgroup: Option<&str>,
+    ) -> io::Result<()> {
+        let change = Change::Process { gpu, pid, process };
+        check(self.machine()?, change).map_err(io::Error::other)?;
+        if !self.machine.gpus.iter().any(|gpu| gpu.processes.contains_key(&pid)) {
+            ProcEntry::of(&self.path, pid).create(cgroup)?;
+        }
+        self.change(change)
+    }
+
+    /// Takes the real processes that have ended off the GPUs, as the driver does when they exit.
+    pub fn reap(&mut self) -> io::Result<()> {
+        self.machine()?;
+        let pids = self.machine.gpus.iter().flat_map(|gpu| gpu.processes.keys().copied());
+        let mut is_real =
+            |pid| *self.real.entry(pid).or_insert_with(|| ProcEntry::of(&self.path, pid).is_real());
+        let ended: Vec<u32> = pids
+            .filter(|pid| is_real(*pid) && ProcEntry::of(&self.path, *pid).has_ended())
+            .collect();
+        ended.into_iter().try_for_each(|pid| self.change(Change::Exit { pid }))
     }
 
     pub fn change(&mut self, change: Change) -> io::Result<()> {
@@ -92,12 +131,13 @@ impl Folder {
         match change {
             Change::ReloadDriver => load_driver(&self.path)?,
             Change::Reboot => boot(&self.path)?,
+            Change::Exit { pid } => ProcEntry::of(&self.path, pid).remove(),
             _ => {}
         }
         OpenOptions::new()
             .append(true)
             .open(self.path.join(JOURNAL))?
-            .write_all(format!("{change}\n").as_bytes())
+            .write_all(format!("{} {change}\n", crate::now()).as_bytes())
     }
 }
 
@@ -108,12 +148,12 @@ fn check(machine: &Machine, change: Change) -> Result<(), String> {
         .gpus
         .get(index as usize)
         .ok_or(format!("there is no GPU {index}; the machine has {count}"))?;
-    if let (Change::Process { pid, memory_bytes, .. }, Some(total)) =
+    if let (Change::Process { pid, process, .. }, Some(total)) =
         (change, gpu.card.model.memory_bytes())
     {
-        let others = gpu.used_bytes() - gpu.processes.get(&pid).unwrap_or(&0);
+        let others = gpu.used_bytes() - gpu.processes.get(&pid).map_or(0, |it| it.memory_bytes);
         let free = (total - Model::RESERVED_BYTES).saturating_sub(others);
-        if memory_bytes > free {
+        if process.memory_bytes > free {
             return Err(format!("GPU {index} has only {} MiB free", free >> 20));
         }
     }

@@ -3,9 +3,16 @@
 pub mod folder;
 pub mod machine;
 pub mod models;
+mod proc_entry;
 pub mod spec;
+pub mod timeline;
 
 /// The variable that names the machine's folder.
 pub const FOLDER_VARIABLE: &str = "GPUSLICE_SIM_DIR";
 pub const DRIVER_VERSION: &str = "580.65.06";
 pub const CUDA_VERSION: i32 = 13000;
+
+/// Microseconds since the Unix epoch, the clock of the driver's timestamps.
+pub fn now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64)
+}

@@ -5,6 +5,17 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::spec::{Card, Spec};
+use crate::timeline::Timeline;
+
+/// A process's use of one GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Process {
+    pub memory_bytes: u64,
+    /// The share of the time in which it has work ready.
+    pub busy_percent: u8,
+    /// Listed as a graphics process, and not as a compute one.
+    pub graphics: bool,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
@@ -22,7 +33,7 @@ pub enum Change {
     Process {
         gpu: u32,
         pid: u32,
-        memory_bytes: u64,
+        process: Process,
     },
     Exit {
         pid: u32,
@@ -52,8 +63,12 @@ impl fmt::Display for Change {
             Self::Xid { gpu, xid } => write!(f, "xid {gpu} {xid}"),
             Self::Lose { gpu } => write!(f, "lose {gpu}"),
             Self::Reset { gpu } => write!(f, "reset {gpu}"),
-            Self::Process { gpu, pid, memory_bytes } => {
-                write!(f, "process {gpu} {pid} {memory_bytes}")
+            Self::Process {
+                gpu,
+                pid,
+                process: Process { memory_bytes, busy_percent, graphics },
+            } => {
+                write!(f, "process {gpu} {pid} {memory_bytes} {busy_percent} {graphics}")
             }
             Self::Exit { pid } => write!(f, "exit {pid}"),
             Self::Hang => f.write_str("hang"),
@@ -72,8 +87,13 @@ impl FromStr for Change {
             ["xid", gpu, xid] => Self::Xid { gpu: gpu.parse()?, xid: xid.parse()? },
             ["lose", gpu] => Self::Lose { gpu: gpu.parse()? },
             ["reset", gpu] => Self::Reset { gpu: gpu.parse()? },
-            ["process", gpu, pid, bytes] => {
-                Self::Process { gpu: gpu.parse()?, pid: pid.parse()?, memory_bytes: bytes.parse()? }
+            ["process", gpu, pid, bytes, busy, graphics] => {
+                let process = Process {
+                    memory_bytes: bytes.parse()?,
+                    busy_percent: busy.parse()?,
+                    graphics: graphics.parse()?,
+                };
+                Self::Process { gpu: gpu.parse()?, pid: pid.parse()?, process }
             }
             ["exit", pid] => Self::Exit { pid: pid.parse()? },
             ["hang"] => Self::Hang,
@@ -89,18 +109,21 @@ impl FromStr for Change {
 pub struct Gpu {
     pub card: Card,
     pub lost: bool,
-    /// Memory in bytes, by host PID.
-    pub processes: BTreeMap<u32, u64>,
+    /// By host PID.
+    pub processes: BTreeMap<u32, Process>,
+    pub timeline: Timeline,
 }
 
 impl Gpu {
     pub fn used_bytes(&self) -> u64 {
-        self.processes.values().fold(0, |sum, bytes| sum.saturating_add(*bytes))
+        self.processes.values().fold(0, |sum, process| sum.saturating_add(process.memory_bytes))
     }
 
-    fn reset(&mut self) {
+    fn reset(&mut self, at: u64) {
         self.lost = false;
-        self.processes.clear();
+        std::mem::take(&mut self.processes)
+            .into_keys()
+            .for_each(|pid| self.timeline.set(pid, 0, at));
     }
 }
 
@@ -118,25 +141,30 @@ impl Machine {
             card: card.clone(),
             lost: false,
             processes: BTreeMap::new(),
+            timeline: Timeline::default(),
         });
         Self { gpus: gpus.collect(), hung: false, history: Vec::new() }
     }
 
-    pub fn apply(&mut self, change: Change) {
+    pub fn apply(&mut self, change: Change, at: u64) {
         self.history.push(change);
         match (change, change.gpu().and_then(|index| self.gpus.get_mut(index as usize))) {
             (Change::Lose { .. }, Some(gpu)) => gpu.lost = true,
-            (Change::Reset { .. }, Some(gpu)) => gpu.reset(),
-            (Change::Process { pid, memory_bytes, .. }, Some(gpu)) => {
-                _ = gpu.processes.insert(pid, memory_bytes)
+            (Change::Reset { .. }, Some(gpu)) => gpu.reset(at),
+            (Change::Process { pid, process, .. }, Some(gpu)) => {
+                gpu.processes.insert(pid, process);
+                gpu.timeline.set(pid, process.busy_percent, at);
             }
             (Change::Exit { pid }, _) => {
-                self.gpus.iter_mut().for_each(|gpu| _ = gpu.processes.remove(&pid))
+                for gpu in &mut self.gpus {
+                    gpu.processes.remove(&pid);
+                    gpu.timeline.set(pid, 0, at);
+                }
             }
             (Change::Hang | Change::Unhang, _) => self.hung = change == Change::Hang,
             (Change::ReloadDriver | Change::Reboot, _) => {
                 self.hung = false;
-                self.gpus.iter_mut().for_each(Gpu::reset);
+                self.gpus.iter_mut().for_each(|gpu| gpu.reset(at));
             }
             _ => {}
         }

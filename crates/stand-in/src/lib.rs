@@ -16,7 +16,7 @@ use gpuslice_kubelet_api::device_plugin::{
 use gpuslice_kubelet_api::{CHECKPOINT, PLUGIN_FOLDER};
 use tokio::sync::watch;
 
-pub use records::{Grant, Plugin, Records};
+pub use records::{Grant, Plugin, Records, cgroup, pod_uid};
 use services::Services;
 
 /// Long enough for a busy machine; only a failure waits this long.
@@ -115,6 +115,12 @@ impl Kubelet {
         self.records.send_modify(|records| _ = records.pods.insert(pod.into(), grant.clone()));
         self.write_checkpoint()?;
         Ok((grant, edits))
+    }
+
+    /// Records pods as if they had been admitted before the plugin started.
+    pub fn adopt(&self, pods: impl IntoIterator<Item = (String, Grant)>) -> Result<()> {
+        self.records.send_modify(|records| records.pods.extend(pods));
+        Ok(self.write_checkpoint()?)
     }
 
     /// Like the kubelet, leaves the pod in the checkpoint until something else rewrites that.

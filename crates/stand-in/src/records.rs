@@ -1,6 +1,7 @@
 //! What the stand-in knows of plugins and pods.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 use std::{fs, io};
 
@@ -11,6 +12,18 @@ use serde_json::json;
 use tonic::transport::Channel;
 
 const CONTAINER: &str = "main";
+
+/// The same for the same name.
+pub fn pod_uid(pod: &str) -> String {
+    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(pod);
+    format!("{:08x}-0000-4000-8000-0000{:08x}", hash >> 32, hash as u32)
+}
+
+/// What `/proc/PID/cgroup` would hold for a process of the pod's container.
+pub fn cgroup(pod: &str) -> String {
+    let uid = pod_uid(pod);
+    format!("0::/kubepods/besteffort/pod{uid}/{}", uid.replace('-', "").repeat(2))
+}
 
 #[derive(Clone, Debug)]
 pub struct Plugin {
@@ -78,7 +91,7 @@ impl Records {
 
     pub(crate) fn write_checkpoint(&self, path: &Path) -> io::Result<()> {
         let entries = self.pods.iter().map(|(name, Grant { resource, ids })| {
-            json!({"PodUID": name, "ContainerName": CONTAINER, "ResourceName": resource, "DeviceIDs": {"-1": ids}})
+            json!({"PodUID": pod_uid(name), "ContainerName": CONTAINER, "ResourceName": resource, "DeviceIDs": {"-1": ids}})
         });
         let draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
         fs::write(

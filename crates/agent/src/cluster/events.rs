@@ -1,4 +1,4 @@
-//! Posts notices as Events on the Node.
+//! Posts notices as Events on the Node or a pod.
 
 use std::time::Duration;
 
@@ -16,8 +16,9 @@ const LONGEST_MESSAGE: usize = 1024;
 const RETRY_SECONDS: [u64; 5] = [1, 2, 5, 15, 30];
 
 pub async fn post_all(client: Client, node: &str, mut queue: mpsc::Receiver<Notice>) {
-    let events = Api::<Event>::namespaced(client, NAMESPACE);
     while let Some(notice) = queue.recv().await {
+        let namespace = notice.pod.as_ref().map_or(NAMESPACE, |pod| &pod.namespace);
+        let events = Api::<Event>::namespaced(client.clone(), namespace);
         let (event, mut waits) = (event(node, notice), RETRY_SECONDS.into_iter());
         while let Err(error) = super::call(events.create(&Default::default(), &event)).await {
             let Some(wait) = waits.next() else {
@@ -29,17 +30,22 @@ pub async fn post_all(client: Client, node: &str, mut queue: mpsc::Receiver<Noti
     }
 }
 
-fn event(node: &str, Notice { is_warning, reason, mut message }: Notice) -> Event {
+fn event(node: &str, Notice { is_warning, reason, mut message, pod }: Notice) -> Event {
+    let (kind, namespace, name, uid) = match pod {
+        Some(pod) => ("Pod", Some(pod.namespace), pod.name, pod.uid),
+        // The name as UID is the kubelet's convention, by which `kubectl describe node` finds them.
+        None => ("Node", None, node.into(), node.into()),
+    };
     message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
     let now = Some(Time(Timestamp::now()));
     Event {
         metadata: ObjectMeta { generate_name: Some("gpuslice-".into()), ..Default::default() },
         involved_object: ObjectReference {
             api_version: Some("v1".into()),
-            kind: Some("Node".into()),
-            name: Some(node.into()),
-            // The kubelet's convention, by which `kubectl describe node` finds them.
-            uid: Some(node.into()),
+            kind: Some(kind.into()),
+            namespace,
+            name: Some(name),
+            uid: Some(uid),
             ..Default::default()
         },
         type_: Some(if is_warning { "Warning" } else { "Normal" }.into()),

@@ -1,7 +1,8 @@
-//! The API server: this Node's labels, and Events about it. The agent works without one.
+//! The API server: this Node's labels and pods, and Events. The agent works without one.
 
 mod events;
 mod node_labels;
+mod pods;
 
 use std::time::Duration;
 
@@ -11,9 +12,10 @@ use kube::{Client, Config};
 use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
 
-use crate::event_loop::Inbox;
+use crate::inbox::Inbox;
 
-const MOST_QUEUED_EVENTS: usize = 64;
+/// Every container on a node may pass the idle limit at once.
+const MOST_QUEUED_EVENTS: usize = 1024;
 const CALL_PATIENCE: Duration = Duration::from_secs(10);
 const CONNECT_RETRY: Duration = Duration::from_secs(10);
 
@@ -54,7 +56,8 @@ impl Cluster {
                 tokio::time::sleep(CONNECT_RETRY).await;
             };
             tokio::join!(
-                node_labels::follow(client.clone(), &node, &profile_label, wanted, inbox),
+                node_labels::follow(client.clone(), &node, &profile_label, wanted, inbox.clone()),
+                pods::follow(client.clone(), &node, inbox),
                 events::post_all(client, &node, queue),
             );
         });

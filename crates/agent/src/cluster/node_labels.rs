@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::WantedLabels;
-use crate::event_loop::{Inbox, Input};
+use crate::inbox::{Inbox, Input};
 
 /// The pause after a write doubles while the same labels need writing again and again, which
 /// bounds a quarrel with another writer.

@@ -2,6 +2,7 @@
 
 #[allow(unsafe_code)]
 mod ffi;
+mod sampler;
 mod survey;
 mod xids;
 
@@ -13,9 +14,10 @@ use gpuslice_core::hardware::Survey;
 use gpuslice_core::health::{Epoch, Probe};
 use tokio::sync::oneshot;
 
-use crate::event_loop::{Inbox, Input};
+use crate::inbox::{Inbox, Input};
 use crate::machine::Machine;
 use ffi::{Library, Nvml};
+use sampler::Sampler;
 use survey::Roll;
 use xids::{Seen, Xids};
 
@@ -100,7 +102,7 @@ impl Monitor {
         let mut phase = Phase::Watching;
         loop {
             phase = match phase {
-                Phase::Watching => open(&self.driver_root)
+                Phase::Watching => open(&self.driver_root, &self.machine)
                     .and_then(|nvml| self.watch(&nvml))
                     .unwrap_or_else(Phase::Unavailable),
                 Phase::Unavailable(reason) => {
@@ -152,6 +154,7 @@ impl Monitor {
 
     fn watch(&mut self, nvml: &Nvml) -> Result<Phase, String> {
         let mut xids = Xids::new(nvml);
+        let mut sampler = Sampler::new(&self.machine);
         let mut last: Option<Roll> = None;
         loop {
             let roll =
@@ -160,27 +163,36 @@ impl Monitor {
             let survey = (last.as_ref() != Some(&roll))
                 .then(|| (roll.survey(nvml, &self.machine).into(), self.machine.epoch()));
             self.report(Report::Probed { survey, probes: roll.probe(nvml), xid_problem });
-            last = Some(roll);
-            match self.relay_xids(&mut xids) {
+            match self.until_next_probe(nvml, last.insert(roll), &mut xids, &mut sampler) {
                 Phase::Watching => {}
                 other => return Ok(other),
             }
         }
     }
 
-    /// Returns when a probe is due or an order comes.
-    fn relay_xids(&mut self, xids: &mut Xids) -> Phase {
+    /// Relays XIDs and samples, and returns when a probe is due or an order comes.
+    fn until_next_probe(
+        &mut self,
+        nvml: &Nvml,
+        roll: &Roll,
+        xids: &mut Xids,
+        sampler: &mut Sampler,
+    ) -> Phase {
         let probe_at = Instant::now() + PROBE_INTERVAL;
         while Instant::now() < probe_at {
+            if Instant::now() >= sampler.due {
+                self.inbox.send(Input::Sampled(sampler.sample(nvml, roll)));
+            }
             let began = Instant::now();
-            let rest = match xids.wait(EVENT_WAIT) {
+            let patience = EVENT_WAIT.min(sampler.due.saturating_duration_since(began));
+            let rest = match xids.wait(patience) {
                 Seen::Xid { uuid, xid } => {
                     self.report(Report::Xid { uuid, xid });
                     Duration::ZERO
                 }
                 Seen::Trouble => return self.next_phase(EVENT_WAIT).unwrap_or(Phase::Watching),
                 // Waiting out the rest keeps a driver that answers at once from being spun on.
-                Seen::Nothing => EVENT_WAIT.saturating_sub(began.elapsed()),
+                Seen::Nothing => patience.saturating_sub(began.elapsed()),
             };
             if let Some(phase) = self.next_phase(rest) {
                 return phase;
@@ -190,18 +202,23 @@ impl Monitor {
     }
 }
 
-fn open(driver_root: &Path) -> Result<Nvml, String> {
+/// Why NVML cannot be used here, if it cannot.
+pub fn check(machine_root: &Path) -> Result<(), String> {
+    open(Path::new("/"), &Machine { root: machine_root.into() }).map(drop)
+}
+
+fn open(driver_root: &Path, machine: &Machine) -> Result<Nvml, String> {
     let library = Library::load(Path::new(LIBRARY)).or_else(|cause| {
         let mut candidates =
             LIBRARY_FOLDERS.iter().map(|folder| driver_root.join(folder).join(LIBRARY));
         candidates.find(|path| path.exists()).map_or(Err(cause), |path| Library::load(&path))
     });
     let library = library.map_err(|cause| {
-        format!(
-            "cannot load NVML ({cause}), on the library path or under {}. Install the NVIDIA driver and, in a pod, \
-             use the NVIDIA container runtime (the chart's runtimeClassName). Without a GPU, try `gpuslice demo`",
-            driver_root.display()
-        )
+        let advice = match machine.epoch().driver_load {
+            Some(_) => "The NVIDIA driver is loaded, so this container lacks the NVIDIA container runtime: set the chart's runtimeClassName",
+            None => "No NVIDIA driver is loaded: install it. Without a GPU, try `gpuslice demo`",
+        };
+        format!("cannot load NVML ({cause}), on the library path or under {}. {advice}", driver_root.display())
     })?;
     library.init().map_err(|error| {
         format!("NVML cannot start: {error}. Check that `nvidia-smi` works on this node")

@@ -79,6 +79,7 @@ impl<'a> Roll<'a> {
                 product: nvml.name(*device).unwrap_or_else(|_| "unknown".into()),
                 memory: nvml.memory(*device).ok(),
                 minor: nvml.minor(*device).ok(),
+                pci_address: wiring.address.clone(),
                 numa_node: address.and_then(|address| machine.numa_node(address)),
                 pci_class: address.and_then(|address| machine.pci_class(address)),
                 compute_capability: nvml.compute_capability(*device).ok(),

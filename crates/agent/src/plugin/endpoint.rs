@@ -16,8 +16,8 @@ use tracing::{info, warn};
 
 use super::service::{Devices, OPTIONS, Service};
 use super::socket::{Identity, OwnSocket};
-use crate::event_loop::Inbox;
 use crate::folder_watch::FolderWatch;
+use crate::inbox::Inbox;
 
 /// The kubelet's socket appears a moment before it accepts, so the first retries are quick.
 const FIRST_RETRY: Duration = Duration::from_millis(1);

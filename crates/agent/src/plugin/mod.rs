@@ -13,7 +13,7 @@ use gpuslice_core::node::Advertised;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 
-use crate::event_loop::Inbox;
+use crate::inbox::Inbox;
 use endpoint::Endpoint;
 use service::Devices;
 

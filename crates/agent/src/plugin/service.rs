@@ -1,6 +1,7 @@
 //! The device plugin's gRPC methods, which only translate.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
@@ -13,7 +14,8 @@ use tokio_stream::wrappers::WatchStream;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
 
-use crate::event_loop::{Inbox, Input};
+use crate::inbox::{Inbox, Input};
+use crate::metrics::calls::{ALLOCATE, PREFER};
 
 pub const OPTIONS: Options =
     Options { pre_start_required: false, preferred_allocation_available: true };
@@ -30,6 +32,22 @@ pub struct Service {
 }
 
 type Reply<T> = Result<Response<T>, Status>;
+
+/// Reports a call's time however the call ends.
+struct Timer<'a>(&'static str, Instant, &'a Inbox);
+
+impl<'a> Timer<'a> {
+    fn start(method: &'static str, inbox: &'a Inbox) -> Self {
+        Self(method, Instant::now(), inbox)
+    }
+}
+
+impl Drop for Timer<'_> {
+    fn drop(&mut self) {
+        let Self(method, began, inbox) = self;
+        inbox.send(Input::CallTimed(method, began.elapsed()));
+    }
+}
 
 fn stopping() -> Status {
     Status::unavailable("the agent is stopping")
@@ -55,6 +73,7 @@ impl DevicePlugin for Service {
         &self,
         request: Request<PreferredRequest>,
     ) -> Reply<PreferredResponse> {
+        let _timer = Timer::start(PREFER, &self.inbox);
         let choices = request.into_inner().containers;
         let preferred =
             self.inbox.ask(|reply| Input::Prefer(choices, reply)).await.ok_or_else(stopping)?;
@@ -64,6 +83,7 @@ impl DevicePlugin for Service {
     }
 
     async fn allocate(&self, request: Request<AllocateRequest>) -> Reply<AllocateResponse> {
+        let _timer = Timer::start(ALLOCATE, &self.inbox);
         let ids: Vec<Vec<String>> =
             request.into_inner().containers.into_iter().map(|container| container.ids).collect();
         let (resource, containers) = (self.resource.clone(), ids.clone());

@@ -11,7 +11,7 @@ use gpuslice_config::Raw;
 use gpuslice_core::handover::Edits;
 use gpuslice_core::hardware::{Gpu, Survey};
 use gpuslice_core::health::{Epoch, Probe};
-use gpuslice_core::holders::Observation;
+use gpuslice_core::holders::{Assignment, Observation};
 use gpuslice_core::node::{Node, Refusal, Remembered};
 use gpuslice_core::placement::Request;
 use gpuslice_core::slots::Slot;
@@ -73,7 +73,16 @@ impl Rig {
     fn pass(&mut self, seconds: u64) {
         for _ in 0..seconds {
             self.now += Duration::from_secs(1);
-            let checkpointed = Some(self.held.clone());
+            let checkpointed = Some(
+                self.held
+                    .iter()
+                    .map(|slot| Assignment {
+                        slot: slot.clone(),
+                        pod_uid: "pod".into(),
+                        container: "main".into(),
+                    })
+                    .collect(),
+            );
             self.node.kubelet_observed(Observation {
                 began_at: self.now,
                 listed: None,

@@ -1,5 +1,6 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use gpuslice_agent::{Listen, Options};
@@ -25,7 +26,7 @@ pub struct Args {
     kubelet_socket: Option<OsString>,
     #[command(flatten)]
     state: StateDir,
-    /// Where to serve /healthz, /readyz and /v1/status: PORT or IP:PORT
+    /// Where to serve /metrics, /healthz, /readyz and /v1/status: PORT or IP:PORT
     #[arg(long, default_value = "9400", value_name = "ADDRESS")]
     listen: Listen,
     /// The Node to label and post Events about
@@ -42,6 +43,12 @@ pub struct Args {
     /// On a node with no driver and no NVIDIA GPU, stay ready and do nothing
     #[arg(long)]
     idle_without_gpus: bool,
+    /// Post an Event on a pod whose container has run no GPU work for this long; 0 for never
+    #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    idle_after: Duration,
+    /// Leave out the DCGM_FI_DEV_* metrics, beside a real dcgm-exporter
+    #[arg(long)]
+    no_dcgm_metrics: bool,
     /// The folder that holds the machine's sys, proc and dev
     #[arg(long, env = MACHINE_ROOT_VARIABLE, default_value = "/", value_name = "DIR")]
     machine_root: PathBuf,
@@ -95,5 +102,7 @@ pub fn run(args: Args) -> Result<()> {
         idle_without_gpus: args.idle_without_gpus,
         node_name: args.node_name.filter(|name| !name.is_empty()),
         profile_label: args.node_label,
+        idle_after: Some(args.idle_after).filter(|limit| !limit.is_zero()),
+        dcgm_metrics: !args.no_dcgm_metrics,
     })
 }

@@ -1,21 +1,24 @@
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
+use gpuslice_agent::control::{Request, ask};
 use gpuslice_config::DEFAULT_RESOURCE as GPU;
+use gpuslice_core::hardware::MIB;
 use gpuslice_sim::folder::Folder;
-use gpuslice_sim::machine::Change;
+use gpuslice_sim::machine::{Change, Process};
 use gpuslice_sim::spec::{Card, Spec};
 use gpuslice_stand_in::Kubelet;
 use serde_json::Value;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
+use crate::fleet::{Fleet, Target};
 use crate::terminal::{say, table};
+use crate::top::{self, Sort, Source};
 
 const HARDWARE: &str = "2xT4";
 const CONFIG: &str = "\
@@ -25,22 +28,26 @@ sharing:
     resources:
     - name: nvidia.com/gpu
       replicas: 3";
-const PODS: [&str; 7] = [
-    "notebook-1",
-    "notebook-2",
-    "notebook-3",
-    "inference-1",
-    "inference-2",
-    "training-1",
-    "training-2",
+/// Each with the MiB that its process holds, and the percent of the time in which it has work.
+const PODS: [(&str, u64, u8); 7] = [
+    ("notebook-1", 5200, 0),
+    ("notebook-2", 900, 5),
+    ("notebook-3", 600, 0),
+    ("inference-1", 3100, 35),
+    ("inference-2", 2400, 20),
+    ("training-1", 7800, 60),
+    ("training-2", 4300, 90),
 ];
+/// Long enough for a few dozen samples.
+const PLAIN_WATCH: Duration = Duration::from_secs(5);
+const SHORTEST_DEMO: Duration = Duration::from_secs(3);
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Keep the node up for this long, to try it by hand
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    seconds: u32,
+    /// End after this long [default: when you quit the live view, or 5 without a terminal]
+    #[arg(long, value_name = "N")]
+    seconds: Option<u32>,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -48,19 +55,14 @@ pub fn run(args: Args) -> Result<()> {
         .prefix("gpuslice-demo-")
         .tempdir()
         .context("cannot make a temporary folder")?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        tokio::select! {
-            outcome = tour(folder.path(), Duration::from_secs(args.seconds.into())) => outcome,
-            _ = interrupt.recv() => Ok(()),
-            _ = terminate.recv() => Ok(()),
-        }
-    })
+    super::until_signalled(tour(
+        folder.path(),
+        args.seconds.map(|seconds| Duration::from_secs(seconds.into())),
+    ))
 }
 
-async fn tour(folder: &Path, duration: Duration) -> Result<()> {
-    let ends_at = Instant::now() + duration;
+async fn tour(folder: &Path, duration: Option<Duration>) -> Result<()> {
+    let began = Instant::now();
     say(&format!(
         "The hardware is simulated ({HARDWARE}) and the kubelet is a stand-in; the agent is the real one.\n\n\
          1. The agent starts with this config:\n\n{CONFIG}\n"
@@ -71,7 +73,7 @@ async fn tour(folder: &Path, duration: Duration) -> Result<()> {
     node.kubelet.wait_until(|records| records.allocatable(GPU) > 0).await?;
 
     say(&format!("\n2. {} pods ask for one {GPU} each.\n", PODS.len()))?;
-    node.admit(&PODS).await?;
+    node.admit_pending().await?;
 
     say("\n3. Someone saves the config with a typo.\n")?;
     fs::write(&node.config, CONFIG.replace("replicas", "replica"))?;
@@ -82,10 +84,8 @@ async fn tour(folder: &Path, duration: Duration) -> Result<()> {
     fs::write(&node.config, CONFIG.replace('3', "4"))?;
     node.show_event("ConfigApplied").await?;
     node.kubelet.wait_until(|records| records.allocatable(GPU) > before).await?;
-    let running = node.kubelet.records().pods;
     say("")?;
-    node.admit(&PODS.into_iter().filter(|pod| !running.contains_key(*pod)).collect::<Vec<_>>())
-        .await?;
+    node.admit_pending().await?;
 
     say("\n5. GPU 1 reports XID 79.\n")?;
     Folder::open(&node.machine)?.change(Change::Xid { gpu: 1, xid: 79 })?;
@@ -93,14 +93,33 @@ async fn tour(folder: &Path, duration: Duration) -> Result<()> {
     node.kubelet.wait_until(|records| records.allocatable(GPU) < records.capacity(GPU)).await?;
     say(&format!("\n{}", node.slots()))?;
 
-    if Instant::now() < ends_at {
-        let (address, config) = (address.as_str().unwrap_or_default(), node.config.display());
-        say(&format!(
-            "\nThe node stays up for the rest of --seconds. Try http://{address}/v1/status, or edit {config}"
-        ))?;
-        sleep_until(ends_at).await;
+    say("\nAn administrator repairs it, and runs `gpuslice clear-fault 1`.\n")?;
+    let state = folder.join("state");
+    tokio::task::spawn_blocking(move || ask(&state, &Request::ClearFault("1".into()))).await??;
+    node.show_event("GPURecovered").await?;
+
+    say(
+        "\n6. The pods set to work, and so does someone logged in to the node. `gpuslice top` shows who uses what.\n",
+    )?;
+    node.start_work()?;
+    let fleet =
+        Fleet::connect(Target { agent: address.as_str().map(Into::into), ..Target::default() })
+            .await?;
+    let source = Source {
+        fleet,
+        namespace: None,
+        title: "gpuslice demo: the hardware and its load are simulated".into(),
+    };
+    match (std::io::stdout().is_terminal(), duration) {
+        (true, None) => top::watch(&source, Sort::Time).await?,
+        (true, Some(duration)) => {
+            timeout_at(began + duration, top::watch(&source, Sort::Time)).await.unwrap_or(Ok(()))?
+        }
+        (false, _) => sleep_until(began + duration.unwrap_or(PLAIN_WATCH)).await,
     }
-    Ok(())
+    // The agent looks once a second, and the table should not show less than it will know by then.
+    sleep_until(began + SHORTEST_DEMO).await;
+    Ok(say(&top::plain(&source.read().await?, Sort::Time))?)
 }
 
 struct Node {
@@ -128,7 +147,7 @@ impl Node {
                 "--kubelet-dir=kubelet",
                 "--state-dir=state",
             ])
-            .arg("--listen=127.0.0.1:0")
+            .args(["--listen=127.0.0.1:0", "--node-name=simulated-node"])
             .current_dir(folder)
             // Nothing here may reach the user's cluster or take on their settings.
             .env_clear()
@@ -160,9 +179,10 @@ impl Node {
         Ok(say(&format!("{reason}: {}", record["message"].as_str().unwrap_or_default()))?)
     }
 
-    async fn admit(&self, pods: &[&str]) -> Result<()> {
+    async fn admit_pending(&self) -> Result<()> {
+        let admitted = self.kubelet.records().pods;
         let mut rows = Vec::new();
-        for pod in pods {
+        for (pod, ..) in PODS.iter().filter(|(pod, ..)| !admitted.contains_key(*pod)) {
             let [outcome, visible] = match self.kubelet.admit(pod, GPU, 1).await {
                 Ok((_, mut edits)) => [
                     "admitted".into(),
@@ -177,6 +197,26 @@ impl Node {
             table(["POD", "NVIDIA_VISIBLE_DEVICES", "OUTCOME"], rows),
             self.slots()
         ))?)
+    }
+
+    /// Gives each pod a process on its GPU, and GPU 0 one more from outside Kubernetes.
+    fn start_work(&self) -> Result<()> {
+        let (mut machine, grants) = (Folder::open(&self.machine)?, self.kubelet.records().pods);
+        let process =
+            |mib, busy_percent| Process { memory_bytes: mib * MIB, busy_percent, graphics: false };
+        for (pid, (pod, mib, busy)) in (1001..).zip(PODS) {
+            let mut ids = grants.get(pod).into_iter().flat_map(|grant| &grant.ids);
+            let card =
+                ids.find_map(|id| self.cards.iter().find(|card| id.starts_with(&card.uuid())));
+            let card = card.with_context(|| format!("{pod} has no GPU"))?;
+            machine.run(
+                card.index,
+                pid,
+                process(mib, busy),
+                Some(&gpuslice_stand_in::cgroup(pod)),
+            )?;
+        }
+        Ok(machine.run(0, 1000, process(700, 10), Some("0::/user.slice"))?)
     }
 
     /// Each GPU as the kubelet sees it.

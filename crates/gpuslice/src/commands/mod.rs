@@ -1,15 +1,38 @@
 pub mod agent;
 pub mod clear_fault;
 pub mod demo;
+pub mod doctor;
 pub mod driver;
 pub mod plan;
 pub mod schema;
 pub mod sim;
 pub mod simctl;
+pub mod top;
+
+use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(clap::Args)]
 pub struct StateDir {
     /// Where the agent keeps faults and the last good config
     #[arg(long, value_name = "DIR", default_value = "/var/lib/gpuslice", global = true)]
     state_dir: std::path::PathBuf,
+}
+
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+/// A signal drops the work rather than ending the process, so that it cleans up after itself.
+fn until_signalled(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    runtime()?.block_on(async {
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let (mut terminate, mut hangup) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+        tokio::select! {
+            outcome = work => outcome,
+            _ = interrupt.recv() => Ok(()),
+            _ = terminate.recv() => Ok(()),
+            _ = hangup.recv() => Ok(()),
+        }
+    })
 }

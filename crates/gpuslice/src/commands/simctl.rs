@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use gpuslice_core::hardware::MIB;
 use gpuslice_sim::FOLDER_VARIABLE;
 use gpuslice_sim::folder::Folder;
-use gpuslice_sim::machine::{Change, Gpu};
+use gpuslice_sim::machine::{Change, Gpu, Process};
 
-use crate::terminal::{say, table};
+use crate::terminal::{say, say_json, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,8 +28,24 @@ enum Action {
     Lose { gpu: u32 },
     /// Reset a GPU; like a real reset, fails while a process has NVML open
     Reset { gpu: u32 },
-    /// Show a process on a GPU, or change its memory
-    Process { gpu: u32, pid: u32, memory_mib: u32 },
+    /// Put a process on a GPU, or change it
+    Process {
+        gpu: u32,
+        /// A running process leaves the GPU when it ends; any other PID is made up
+        pid: u32,
+        memory_mib: u32,
+        /// The share of the time in which it has work ready
+        #[arg(long, value_name = "PERCENT", default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=100))]
+        busy: u8,
+        /// List it as a graphics process
+        #[arg(long)]
+        graphics: bool,
+        /// Make the process up, with this as its /proc/PID/cgroup
+        #[arg(long, value_name = "TEXT")]
+        cgroup: Option<String>,
+    },
+    /// Print, as JSON, the GPU seconds that each process really got
+    Record,
     /// Take a process off every GPU
     Exit { pid: u32 },
     /// Make every driver call block
@@ -57,8 +73,18 @@ pub fn run(Args { dir, action }: Args) -> Result<()> {
         Action::Xid { gpu, xid } => Change::Xid { gpu, xid },
         Action::Lose { gpu } => Change::Lose { gpu },
         Action::Reset { gpu } => Change::Reset { gpu },
-        Action::Process { gpu, pid, memory_mib } => {
-            Change::Process { gpu, pid, memory_bytes: u64::from(memory_mib) * MIB }
+        Action::Process { gpu, pid, memory_mib, busy, graphics, cgroup } => {
+            let process =
+                Process { memory_bytes: u64::from(memory_mib) * MIB, busy_percent: busy, graphics };
+            return Ok(folder.run(gpu, pid, process, cgroup.as_deref())?);
+        }
+        Action::Record => {
+            let now = gpuslice_sim::now();
+            let seconds: Vec<_> =
+                folder.machine()?.gpus.iter().map(|gpu| gpu.timeline.record(now)).collect();
+            return Ok(say_json(
+                &serde_json::json!({"unix_seconds": now as f64 / 1e6, "gpu_seconds": seconds}),
+            )?);
         }
         Action::Exit { pid } => Change::Exit { pid },
         Action::Hang => Change::Hang,
@@ -69,9 +95,11 @@ pub fn run(Args { dir, action }: Args) -> Result<()> {
     Ok(folder.change(change)?)
 }
 
-fn row(Gpu { card, lost, processes }: &Gpu) -> [String; 5] {
-    let processes: Vec<_> =
-        processes.iter().map(|(pid, bytes)| format!("{pid} ({} MiB)", bytes / MIB)).collect();
+fn row(Gpu { card, lost, processes, .. }: &Gpu) -> [String; 5] {
+    let processes: Vec<_> = processes
+        .iter()
+        .map(|(pid, it)| format!("{pid} ({} MiB)", it.memory_bytes / MIB))
+        .collect();
     let state = if *lost { "lost" } else { "ok" };
     [
         card.index.to_string(),

@@ -104,6 +104,8 @@ async fn a_library_that_does_not_load_is_named_and_waited_for_if_asked() {
     };
     let error = outcome(&mut agent("")).unwrap_err();
     assert!(error.contains("libnvidia-ml.so.1") && error.contains("NVIDIA driver"), "{error}");
+    let error = outcome(&mut agent("--machine-root machine")).unwrap_err();
+    assert!(error.contains("runtimeClassName"), "{error}");
 
     let mut patient = agent("--fail-on-init-error=false");
     node.spawn(&mut patient);

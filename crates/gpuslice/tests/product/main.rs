@@ -2,8 +2,10 @@
 #![cfg(test)]
 
 mod config_changes;
+mod doctor;
 mod health;
 mod kubelet;
 mod plan;
 mod rig;
 mod simulator;
+mod usage;

@@ -144,7 +144,7 @@ impl Node {
         .await
     }
 
-    async fn address(&self) -> String {
+    pub async fn address(&self) -> String {
         self.logged(&["serving HTTP"]).await["address"].as_str().unwrap().into()
     }
 
@@ -156,6 +156,21 @@ impl Node {
         let address = self.address().await;
         eventually("the status", || {
             serde_json::from_str(&get(&address, "/v1/status").1).ok().filter(&condition)
+        })
+        .await
+    }
+
+    /// The metrics page, once every one of `lines` is on it. A `*` in a line stands for any text.
+    pub async fn metrics_with(&self, lines: &[&str]) -> String {
+        let address = self.address().await;
+        let has = |page: &str, wanted: &str| {
+            page.lines().any(|line| {
+                wanted.split('*').try_fold(line, |rest, part| Some(rest.split_once(part)?.1))
+                    == Some("")
+            })
+        };
+        eventually(&format!("{lines:?}"), || {
+            Some(get(&address, "/metrics").1).filter(|page| lines.iter().all(|it| has(page, it)))
         })
         .await
     }

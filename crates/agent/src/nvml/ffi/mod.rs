@@ -14,6 +14,8 @@ pub mod code {
     pub const UNINITIALIZED: u32 = 1;
     pub const NOT_SUPPORTED: u32 = 3;
     pub const NO_PERMISSION: u32 = 4;
+    pub const NOT_FOUND: u32 = 6;
+    pub const INSUFFICIENT_SIZE: u32 = 7;
     pub const INSUFFICIENT_POWER: u32 = 8;
     pub const DRIVER_NOT_LOADED: u32 = 9;
     pub const TIMEOUT: u32 = 10;
@@ -24,6 +26,7 @@ pub mod code {
 }
 
 const XID_EVENT: u64 = 0x8;
+const MEMORY_V2: u32 = size_of::<nvmlMemory_v2_t>() as u32 | 2 << 24;
 const FABRIC_REGISTERED: u8 = 3;
 /// Above every buffer size that the header names.
 const TEXT_CAPACITY: u32 = 256;
@@ -69,6 +72,9 @@ macro_rules! get_text {
         call!($library, $function($($argument,)* buffer.as_mut_ptr(), TEXT_CAPACITY)).map(|()| text(&buffer))
     }};
 }
+
+// Declared after the macros, so that it can use them.
+mod activity;
 
 fn text(buffer: &[c_char]) -> String {
     let bytes: Vec<u8> =
@@ -168,8 +174,8 @@ impl Nvml {
     }
 
     pub fn memory(&self, device: Device) -> Result<Memory> {
-        let version = size_of::<nvmlMemory_v2_t>() as u32 | 2 << 24;
-        let mut memory = nvmlMemory_v2_t { version, total: 0, reserved: 0, free: 0, used: 0 };
+        let mut memory =
+            nvmlMemory_v2_t { version: MEMORY_V2, total: 0, reserved: 0, free: 0, used: 0 };
         match call!(self.library, nvmlDeviceGetMemoryInfo_v2(device.0, &mut memory)) {
             Ok(()) => Ok(Memory { total_bytes: memory.total, reserved_bytes: memory.reserved }),
             // Older drivers do not tell their reserve.

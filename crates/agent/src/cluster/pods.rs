@@ -1,0 +1,129 @@
+//! Watches this node's pods, for the names that go with the IDs in cgroups.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::pin::pin;
+
+use futures_util::StreamExt;
+use gpuslice_core::usage::directory::{Pod, PodContainer};
+use k8s_openapi::NamespaceResourceScope;
+use kube::api::ObjectMeta;
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, Client, Resource};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use tracing::warn;
+
+use crate::inbox::{Inbox, Input};
+
+/// On the API's copy of a static pod, the UID that the node uses.
+const MIRROR_OF: &str = "kubernetes.io/config.mirror";
+/// Keeps the agent's memory level on a node with many pods.
+const PAGE_SIZE: u32 = 25;
+
+/// Leaves the spec unread, which is large and may hold secrets.
+#[derive(Clone, Debug, Deserialize)]
+struct SlimPod {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    status: Statuses,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Statuses {
+    init_container_statuses: Vec<ContainerStatus>,
+    container_statuses: Vec<ContainerStatus>,
+    ephemeral_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct ContainerStatus {
+    name: String,
+    #[serde(rename = "containerID")]
+    id: Option<String>,
+    state: State,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct State {
+    running: Option<IgnoredAny>,
+}
+
+impl Resource for SlimPod {
+    type DynamicType = ();
+    type Scope = NamespaceResourceScope;
+
+    fn kind(_: &()) -> Cow<'_, str> {
+        "Pod".into()
+    }
+
+    fn group(_: &()) -> Cow<'_, str> {
+        "".into()
+    }
+
+    fn version(_: &()) -> Cow<'_, str> {
+        "v1".into()
+    }
+
+    fn plural(_: &()) -> Cow<'_, str> {
+        "pods".into()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+pub async fn follow(client: Client, node: &str, inbox: Inbox) {
+    let on_this_node =
+        watcher::Config::default().fields(&format!("spec.nodeName={node}")).page_size(PAGE_SIZE);
+    let mut updates = pin!(watcher(Api::<SlimPod>::all(client), on_this_node).default_backoff());
+    // Those that a new listing has not yet shown to be still there.
+    let (mut known, mut unconfirmed) = (HashSet::new(), HashSet::new());
+    while let Some(update) = updates.next().await {
+        match update {
+            Ok(watcher::Event::Init) => unconfirmed.extend(known.drain()),
+            Ok(watcher::Event::InitApply(pod) | watcher::Event::Apply(pod)) => {
+                let (uid, pod) = describe(pod);
+                unconfirmed.remove(&uid);
+                known.insert(uid.clone());
+                inbox.send(Input::Pod(uid, Some(pod)));
+            }
+            Ok(watcher::Event::InitDone) => {
+                unconfirmed.drain().for_each(|uid| inbox.send(Input::Pod(uid, None)))
+            }
+            Ok(watcher::Event::Delete(pod)) => {
+                let (uid, _) = describe(pod);
+                known.remove(&uid);
+                inbox.send(Input::Pod(uid, None));
+            }
+            Err(error) => warn!(error = crate::explain(&error), "cannot watch this node's pods"),
+        }
+    }
+}
+
+fn describe(SlimPod { metadata, status }: SlimPod) -> (String, Pod) {
+    let api_uid = metadata.uid.unwrap_or_default();
+    let uid = metadata.annotations.and_then(|mut annotations| annotations.remove(MIRROR_OF));
+    // Anyone can write the annotation, but only a static pod's UID is a bare hash.
+    let uid = uid.filter(|hash| !hash.contains('-')).unwrap_or(api_uid.clone());
+    let statuses = [
+        status.init_container_statuses,
+        status.container_statuses,
+        status.ephemeral_container_statuses,
+    ];
+    let containers = statuses.into_iter().flatten().map(|status| PodContainer {
+        name: status.name,
+        id: status.id.and_then(|id| Some(id.split_once("://")?.1.to_owned())),
+        is_running: status.state.running.is_some(),
+    });
+    let (namespace, name) =
+        (metadata.namespace.unwrap_or_default(), metadata.name.unwrap_or_default());
+    (uid, Pod { namespace, name, api_uid, containers: containers.collect() })
+}

@@ -1,0 +1,61 @@
+//! The messages that adapters send to the event loop.
+
+use std::time::Duration;
+
+use gpuslice_config::{Diagnostic, Raw};
+use gpuslice_core::handover::Edits;
+use gpuslice_core::holders::Observation;
+use gpuslice_core::node::Refusal;
+use gpuslice_core::notice::Notice;
+use gpuslice_core::usage::directory::Pod;
+use gpuslice_core::usage::report::Usage;
+use gpuslice_core::usage::sampling::GpuSample;
+use gpuslice_kubelet_api::device_plugin::Choice;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::control;
+use crate::http::Overview;
+use crate::nvml::Report;
+
+pub enum Input {
+    Config(Result<Raw, Diagnostic>),
+    ProfileLabel(String),
+    Driver(Report),
+    Observed(Observation),
+    Sampled(Vec<GpuSample>),
+    /// By UID; none when the pod is gone.
+    Pod(String, Option<Pod>),
+    CallTimed(&'static str, Duration),
+    Notice(Notice),
+    Prefer(Vec<Choice>, oneshot::Sender<Vec<Vec<String>>>),
+    Allocate {
+        resource: String,
+        containers: Vec<Vec<String>>,
+        reply: oneshot::Sender<Result<Vec<Edits>, Refusal>>,
+    },
+    Control(control::Request, oneshot::Sender<control::Answer>),
+    Overview(oneshot::Sender<Overview>),
+    Usage(oneshot::Sender<Usage>),
+    Stop,
+}
+
+#[derive(Clone)]
+pub struct Inbox(mpsc::UnboundedSender<Input>);
+
+impl Inbox {
+    pub fn new() -> (Self, mpsc::UnboundedReceiver<Input>) {
+        let (sender, inputs) = mpsc::unbounded_channel();
+        (Self(sender), inputs)
+    }
+
+    pub fn send(&self, input: Input) {
+        _ = self.0.send(input);
+    }
+
+    /// None if the loop has ended.
+    pub async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Input) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send(question(reply));
+        answer.await.ok()
+    }
+}

@@ -1,0 +1,81 @@
+//! Prometheus's text format.
+
+use std::fmt::{Display, Write};
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Counter,
+    Gauge,
+    Histogram,
+}
+
+/// Rendered once, since a container's labels stand on several series.
+#[derive(Clone, Default)]
+pub struct Labels(String);
+
+impl Labels {
+    pub fn with(mut self, name: &str, value: &str) -> Self {
+        let separator = if self.0.is_empty() { "" } else { "," };
+        self.0.extend([separator, name, "=\""]);
+        for c in value.chars() {
+            match c {
+                '\\' | '"' => self.0.extend(['\\', c]),
+                '\n' => self.0.push_str("\\n"),
+                _ => self.0.push(c),
+            }
+        }
+        self.0.push('"');
+        self
+    }
+}
+
+#[derive(Default)]
+pub struct Page {
+    pub text: String,
+    name: &'static str,
+    /// Written before the first sample, so that a family without any leaves no trace.
+    header: Option<(Kind, &'static str)>,
+}
+
+impl Page {
+    pub fn family(&mut self, name: &'static str, kind: Kind, help: &'static str) -> &mut Self {
+        (self.name, self.header) = (name, Some((kind, help)));
+        self
+    }
+
+    /// An unknown value is left out.
+    pub fn sample(&mut self, labels: &Labels, value: Option<impl Display>) {
+        self.suffixed("", labels, value);
+    }
+
+    pub fn suffixed(&mut self, suffix: &str, Labels(labels): &Labels, value: Option<impl Display>) {
+        let (Some(value), name) = (value, self.name) else { return };
+        if let Some((kind, help)) = self.header.take() {
+            let kind = match kind {
+                Kind::Counter => "counter",
+                Kind::Gauge => "gauge",
+                Kind::Histogram => "histogram",
+            };
+            _ = write!(self.text, "# HELP {name} {help}\n# TYPE {name} {kind}\n");
+        }
+        let (open, close) = if labels.is_empty() { ("", "") } else { ("{", "}") };
+        _ = writeln!(self.text, "{name}{suffix}{open}{labels}{close} {value}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_stays_inside_its_label_and_an_unknown_leaves_no_trace() {
+        let mut page = Page::default();
+        page.family("unknown", Kind::Gauge, "Help.").sample(&Labels::default(), None::<u8>);
+        page.family("known", Kind::Gauge, "Help.")
+            .sample(&Labels::default().with("a", "\"} 1\n\\"), Some(2));
+        assert_eq!(
+            page.text,
+            "# HELP known Help.\n# TYPE known gauge\nknown{a=\"\\\"} 1\\n\\\\\"} 2\n"
+        );
+    }
+}

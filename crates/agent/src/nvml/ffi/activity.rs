@@ -1,0 +1,141 @@
+//! What a GPU is doing, and for whom.
+
+use std::mem::MaybeUninit;
+
+use gpuslice_core::usage::sampling::{Average, Readings};
+use nvml_wrapper_sys::bindings::{nvmlFieldValue_t, nvmlMemory_v2_t};
+
+use super::{Device, Error, Nvml, Result, check, code};
+
+const NOT_AVAILABLE: u64 = u64::MAX;
+const FIRST_CAPACITY: usize = 128;
+const LARGEST_CAPACITY: usize = 1 << 16;
+const SM_CLOCK: u32 = 1;
+const MEMORY_CLOCK: u32 = 2;
+const GPU_SENSOR: u32 = 0;
+const MEMORY_TEMPERATURE_FIELD: u32 = 82;
+const UNSIGNED_INT: u32 = 1;
+
+/// Calls `fill` with room for `*count` items, and with more room until it has enough. `T` must be
+/// one of NVML's structs of integers.
+fn list<T: Copy>(fill: impl Fn(*mut T, &mut u32) -> Result<()>) -> Result<Vec<T>> {
+    let mut capacity = FIRST_CAPACITY;
+    loop {
+        let mut items = vec![MaybeUninit::<T>::zeroed(); capacity];
+        let mut count = capacity as u32;
+        match fill(items.as_mut_ptr().cast(), &mut count) {
+            Err(Error { code: code::INSUFFICIENT_SIZE, .. }) if capacity < LARGEST_CAPACITY => {
+                // With room to spare, since processes may start before the next call.
+                capacity = (2 * capacity.max(count as usize)).min(LARGEST_CAPACITY);
+            }
+            Err(error) => return Err(error),
+            // SAFETY: every item is zeroed or written by NVML, and both are valid for integers.
+            Ok(()) => {
+                return Ok(items
+                    .iter()
+                    .take(count as usize)
+                    .map(|it| unsafe { it.assume_init() })
+                    .collect());
+            }
+        }
+    }
+}
+
+impl Nvml {
+    /// Each process's PID and memory. One that both computes and draws appears twice.
+    pub fn processes(&self, device: Device) -> Result<Vec<(u32, Option<u64>)>> {
+        let library = &self.library;
+        let mut found = list(|items, count| {
+            call!(library, nvmlDeviceGetComputeRunningProcesses_v3(device.0, count, items))
+        })?;
+        match list(|items, count| {
+            call!(library, nvmlDeviceGetGraphicsRunningProcesses_v3(device.0, count, items))
+        }) {
+            Err(Error { code: code::NOT_SUPPORTED | code::FUNCTION_NOT_FOUND, .. }) => {}
+            graphics => found.extend(graphics?),
+        }
+        Ok(found
+            .iter()
+            .map(|it| (it.pid, Some(it.usedGpuMemory).filter(|bytes| *bytes != NOT_AVAILABLE)))
+            .collect())
+    }
+
+    pub fn averages(&self, device: Device, since: u64) -> Result<Vec<Average>> {
+        let samples = match list(|items, count| {
+            call!(self.library, nvmlDeviceGetProcessUtilization(device.0, items, count, since))
+        }) {
+            Err(Error { code: code::NOT_FOUND, .. }) => Vec::new(),
+            samples => samples?,
+        };
+        let averages = samples.iter().filter(|it| it.pid != 0).map(|it| Average {
+            pid: it.pid,
+            timestamp: it.timeStamp,
+            percent: it.smUtil,
+            video: it.encUtil > 0 || it.decUtil > 0,
+        });
+        Ok(averages.collect())
+    }
+
+    /// Load and memory, which change quickly. The rest is taken from `sensors`.
+    pub fn load(&self, device: Device, sensors: &Readings) -> Readings {
+        let rates = get!(self.library, nvmlDeviceGetUtilizationRates(device.0)).ok();
+        let mut memory =
+            nvmlMemory_v2_t { version: super::MEMORY_V2, total: 0, reserved: 0, free: 0, used: 0 };
+        let (memory, reserved) =
+            match call!(self.library, nvmlDeviceGetMemoryInfo_v2(device.0, &mut memory)) {
+                Ok(()) => (Some((memory.used, memory.free)), Some(memory.reserved)),
+                Err(_) => (
+                    get!(self.library, nvmlDeviceGetMemoryInfo(device.0))
+                        .ok()
+                        .map(|it| (it.used, it.free)),
+                    None,
+                ),
+            };
+        Readings {
+            gpu_percent: rates.map(|rates| rates.gpu.into()),
+            memory_percent: rates.map(|rates| rates.memory.into()),
+            memory_used_bytes: memory.map(|(used, _)| used),
+            memory_free_bytes: memory.map(|(_, free)| free),
+            memory_reserved_bytes: reserved,
+            ..sensors.clone()
+        }
+    }
+
+    pub fn sensors(&self, device: Device) -> Readings {
+        let (library, number) = (&self.library, |answer: Result<u32>| answer.ok().map(u64::from));
+        let [mut encoder, mut decoder, mut correctable, mut uncorrectable, mut pending] = [0; 5];
+        let encoder = get!(library, nvmlDeviceGetEncoderUtilization(device.0, &mut encoder))
+            .map(|_period| encoder);
+        let decoder = get!(library, nvmlDeviceGetDecoderUtilization(device.0, &mut decoder))
+            .map(|_period| decoder);
+        let remap_failure = number(get!(
+            library,
+            nvmlDeviceGetRemappedRows(device.0, &mut correctable, &mut uncorrectable, &mut pending)
+        ));
+        Readings {
+            encoder_percent: number(encoder),
+            decoder_percent: number(decoder),
+            sm_clock_mhz: number(get!(library, nvmlDeviceGetClockInfo(device.0, SM_CLOCK))),
+            memory_clock_mhz: number(get!(library, nvmlDeviceGetClockInfo(device.0, MEMORY_CLOCK))),
+            gpu_celsius: number(get!(library, nvmlDeviceGetTemperature(device.0, GPU_SENSOR))),
+            memory_celsius: self.memory_celsius(device),
+            power_milliwatts: number(get!(library, nvmlDeviceGetPowerUsage(device.0))),
+            energy_millijoules: get!(library, nvmlDeviceGetTotalEnergyConsumption(device.0)).ok(),
+            pcie_replays: number(get!(library, nvmlDeviceGetPcieReplayCounter(device.0))),
+            correctable_remapped_rows: remap_failure.map(|_| correctable.into()),
+            uncorrectable_remapped_rows: remap_failure.map(|_| uncorrectable.into()),
+            row_remap_failure: remap_failure,
+            ..Readings::default()
+        }
+    }
+
+    fn memory_celsius(&self, device: Device) -> Option<u64> {
+        // SAFETY: the struct holds integers and a union of numbers, so zero is valid.
+        let mut field: nvmlFieldValue_t = unsafe { std::mem::zeroed() };
+        field.fieldId = MEMORY_TEMPERATURE_FIELD;
+        call!(self.library, nvmlDeviceGetFieldValues(device.0, 1, &mut field)).ok()?;
+        // SAFETY: all of the union's bytes are initialised, and any are a valid integer.
+        let celsius = unsafe { field.value.uiVal };
+        (field.nvmlReturn == 0 && field.valueType == UNSIGNED_INT).then_some(celsius.into())
+    }
+}

@@ -1,0 +1,109 @@
+//! Takes one look after another at what each GPU is doing, and for whom.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use gpuslice_core::usage::sampling::{Cursor, GpuSample, ProcessSample, Readings, Work};
+
+use super::ffi::Nvml;
+use super::survey::{Present, Roll};
+use crate::machine::Machine;
+use crate::processes::Processes;
+
+/// So that counters advance at least once a second.
+const INTERVAL: Duration = Duration::from_millis(900);
+/// Some sensors take the driver milliseconds to read.
+const SENSOR_INTERVAL: Duration = Duration::from_secs(5);
+
+struct Followed {
+    cursor: Cursor,
+    sensors: Readings,
+    sensors_due: Instant,
+    memory: BTreeMap<u32, Option<u64>>,
+}
+
+pub struct Sampler {
+    /// None outside the host's PID namespace, where the driver hides other pods' processes.
+    processes: Option<Processes>,
+    gpus: HashMap<String, Followed>,
+    clock: Instant,
+    pub due: Instant,
+}
+
+fn wall_clock() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64)
+}
+
+impl Sampler {
+    pub fn new(machine: &Machine) -> Self {
+        let processes = Machine::has_host_pids().then(|| Processes::new(machine.clone()));
+        Self { processes, gpus: HashMap::new(), clock: Instant::now(), due: Instant::now() }
+    }
+
+    pub fn sample(&mut self, nvml: &Nvml, roll: &Roll) -> Vec<GpuSample> {
+        self.due = Instant::now() + INTERVAL;
+        self.processes.iter_mut().for_each(Processes::begin_round);
+        roll.present.iter().map(|gpu| self.sample_one(nvml, gpu)).collect()
+    }
+
+    fn sample_one(&mut self, nvml: &Nvml, Present { device, uuid, .. }: &Present) -> GpuSample {
+        let followed = self.gpus.entry(uuid.clone()).or_insert_with(|| Followed {
+            cursor: Cursor::new(wall_clock(), self.clock.elapsed()),
+            sensors: Readings::default(),
+            sensors_due: Instant::now(),
+            memory: BTreeMap::new(),
+        });
+        if Instant::now() >= followed.sensors_due {
+            (followed.sensors, followed.sensors_due) =
+                (nvml.sensors(*device), Instant::now() + SENSOR_INTERVAL);
+        }
+        let mut sample = GpuSample {
+            uuid: uuid.clone(),
+            readings: nvml.load(*device, &followed.sensors),
+            ..GpuSample::default()
+        };
+        let Some(processes) = &mut self.processes else { return sample };
+
+        let (now, uptime) = (wall_clock(), self.clock.elapsed());
+        let averages = nvml.averages(*device, followed.cursor.since(now));
+        let work = averages.ok().map(|averages| followed.cursor.advance(&averages, now, uptime));
+        sample.window_seconds = work.as_ref().map(|work| work.window_seconds);
+        let Work { mut seconds, .. } = work.unwrap_or_default();
+
+        let listed = nvml.processes(*device);
+        sample.lists_processes = listed.is_ok();
+        let mut memory = BTreeMap::<u32, Option<u64>>::new();
+        for (pid, bytes) in listed.unwrap_or_default() {
+            memory.entry(pid).and_modify(|known| *known = bytes.max(*known)).or_insert(bytes);
+        }
+        for (&pid, &memory_bytes) in &memory {
+            let gpu_seconds = seconds.remove(&pid);
+            let is_unchanged =
+                gpu_seconds.is_none() && followed.memory.get(&pid) == Some(&memory_bytes);
+            let origin =
+                if is_unchanged { processes.origin_of_quiet(pid) } else { processes.origin(pid) };
+            sample.processes.push(ProcessSample {
+                origin,
+                is_running: true,
+                memory_bytes,
+                gpu_seconds,
+            });
+        }
+        for (pid, seconds) in seconds {
+            // Its PID may already be another's, so what was known of it comes first.
+            let origin = if followed.memory.contains_key(&pid) {
+                processes.last_origin(pid)
+            } else {
+                processes.origin(pid)
+            };
+            sample.processes.push(ProcessSample {
+                origin,
+                is_running: false,
+                memory_bytes: None,
+                gpu_seconds: Some(seconds),
+            });
+        }
+        followed.memory = memory;
+        sample
+    }
+}

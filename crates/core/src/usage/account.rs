@@ -1,0 +1,116 @@
+//! What one container has used of one GPU.
+
+use std::time::Duration;
+
+const BUCKET_SECONDS: u64 = 2;
+/// A minute.
+const BUCKETS: u64 = 30;
+/// Half a minute: short enough to follow, long enough for the samples to mean something.
+const SHARE_BUCKETS: u64 = 15;
+
+/// A total of seconds, and how the last minute's came in.
+#[derive(Clone, Debug, Default)]
+pub struct Seconds {
+    pub total: f64,
+    recent: [f32; BUCKETS as usize],
+    newest: u64,
+}
+
+fn bucket(time: Duration) -> u64 {
+    time.as_secs() / BUCKET_SECONDS
+}
+
+impl Seconds {
+    pub fn add(&mut self, seconds: f64, now: Duration) {
+        for skipped in (self.newest + 1..=bucket(now)).take(BUCKETS as usize) {
+            self.recent[(skipped % BUCKETS) as usize] = 0.0;
+        }
+        self.newest = self.newest.max(bucket(now));
+        self.recent[(self.newest % BUCKETS) as usize] += seconds as f32;
+        self.total += seconds;
+    }
+
+    fn in_bucket(&self, number: u64) -> f32 {
+        let is_kept = number <= self.newest && self.newest - number < BUCKETS;
+        if is_kept { self.recent[(number % BUCKETS) as usize] } else { 0.0 }
+    }
+
+    fn last_buckets(
+        count: u64,
+        from: Duration,
+        now: Duration,
+    ) -> impl Iterator<Item = u64> + Clone {
+        bucket(from).max((bucket(now) + 1).saturating_sub(count))..=bucket(now)
+    }
+
+    /// These seconds as a part of `whole` lately, from 0 to 1.
+    pub fn share_of(&self, whole: &Self, from: Duration, now: Duration) -> f32 {
+        let buckets = Self::last_buckets(SHARE_BUCKETS, from, now);
+        fraction(
+            buckets.clone().map(|it| self.in_bucket(it)).sum(),
+            buckets.map(|it| whole.in_bucket(it)).sum(),
+        )
+    }
+
+    /// The same in percent for each bucket that has been sampled, oldest first.
+    pub fn history(&self, whole: &Self, from: Duration, now: Duration) -> Vec<u8> {
+        let sampled =
+            Self::last_buckets(BUCKETS, from, now).filter(|it| whole.in_bucket(*it) > 0.0);
+        sampled
+            .map(|it| (100.0 * fraction(self.in_bucket(it), whole.in_bucket(it))).round() as u8)
+            .collect()
+    }
+}
+
+fn fraction(part: f32, whole: f32) -> f32 {
+    if whole > 0.0 { (part / whole).min(1.0) } else { 0.0 }
+}
+
+#[derive(Clone, Debug)]
+pub struct Account {
+    pub seconds: Seconds,
+    pub opened_at: Duration,
+    /// When it last held a slot or had a process.
+    pub seen_at: Duration,
+    /// When it last worked, or was last not being watched.
+    pub idle_since: Duration,
+    pub idleness_announced: bool,
+    pub pod_uid: Option<String>,
+    /// The rest is as of the latest sample.
+    pub processes: u32,
+    pub memory_bytes: Option<u64>,
+    /// False if its processes could not be told from another container's.
+    pub is_traceable: bool,
+}
+
+impl Account {
+    pub fn new(now: Duration) -> Self {
+        Self {
+            seconds: Seconds::default(),
+            opened_at: now,
+            seen_at: now,
+            idle_since: now,
+            idleness_announced: false,
+            pod_uid: None,
+            processes: 0,
+            memory_bytes: Some(0),
+            is_traceable: true,
+        }
+    }
+
+    pub fn begin_sample(&mut self) {
+        (self.processes, self.memory_bytes, self.is_traceable) = (0, Some(0), true);
+    }
+
+    pub fn add_process(&mut self, memory_bytes: Option<u64>, now: Duration) {
+        self.processes += 1;
+        self.memory_bytes =
+            self.memory_bytes.zip(memory_bytes).map(|(sum, more)| sum.saturating_add(more));
+        self.seen_at = now;
+    }
+
+    pub fn add_work(&mut self, seconds: f64, now: Duration) {
+        self.seconds.add(seconds, now);
+        (self.seen_at, self.idle_since, self.idleness_announced) = (now, now, false);
+    }
+}

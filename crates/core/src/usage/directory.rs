@@ -1,0 +1,229 @@
+//! Which container a process is in, and whether that container holds slots of the GPU.
+//!
+//! A cgroup gives a pod's UID and a container's ID; PodResources gives names. The checkpoint ties
+//! UIDs to names through the slots, and the API server, where there is one, ties IDs to names.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::holders::{Assignment, Container, Observation};
+use crate::slots::Slot;
+
+/// What the API server says of a pod on this node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pod {
+    pub namespace: String,
+    pub name: String,
+    /// The object's own. A static pod goes by another on the node.
+    pub api_uid: String,
+    pub containers: Vec<PodContainer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PodContainer {
+    pub name: String,
+    /// Without the runtime's scheme.
+    pub id: Option<String>,
+    pub is_running: bool,
+}
+
+/// One container's slots of one GPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holding {
+    pub resource: String,
+    pub slots: u32,
+    /// None if no record ties the name to a UID, so that its processes cannot be found.
+    pub pod_uid: Option<String>,
+    /// False for an init container that is not known to be running.
+    pub is_current: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Owner {
+    Tenant(Container),
+    /// Holds no slot of this GPU. Parts of the name that are not known are empty.
+    Stray(Container),
+    /// One of these holders, in the same pod.
+    OneOf(Vec<Container>),
+}
+
+#[derive(Debug, Default)]
+pub struct Directory {
+    listed: BTreeMap<Slot, Container>,
+    list_is_stale: bool,
+    assignments: Vec<Assignment>,
+    /// By the UID in the cgroup.
+    pods: BTreeMap<String, Pod>,
+    is_outdated: bool,
+    /// Namespace and name, by UID.
+    names: HashMap<String, (String, String)>,
+    /// By GPU.
+    holdings: BTreeMap<String, BTreeMap<Container, Holding>>,
+}
+
+impl Directory {
+    pub fn observe(&mut self, observation: &Observation) {
+        self.is_outdated |= self.list_is_stale != observation.listed.is_none();
+        self.list_is_stale = observation.listed.is_none();
+        if let Some(listed) = observation.listed.as_ref().filter(|listed| **listed != self.listed) {
+            (self.listed, self.is_outdated) = (listed.clone(), true);
+        }
+        if let Some(assignments) =
+            observation.checkpointed.as_ref().filter(|it| **it != self.assignments)
+        {
+            (self.assignments, self.is_outdated) = (assignments.clone(), true);
+        }
+        if self.list_is_stale && observation.checkpointed.is_some() && self.is_outdated {
+            self.drop_listed_that_are_gone();
+        }
+    }
+
+    fn drop_listed_that_are_gone(&mut self) {
+        let mut kept = BTreeMap::new();
+        for Assignment { slot, pod_uid, .. } in &self.assignments {
+            let name = self.names.get(pod_uid).map(|(namespace, pod)| (namespace, pod));
+            let still_its = |holder: &&Container| name == Some((&holder.namespace, &holder.pod));
+            kept.extend(
+                self.listed
+                    .get(slot)
+                    .filter(still_its)
+                    .map(|holder| (slot.clone(), holder.clone())),
+            );
+        }
+        self.listed = kept;
+    }
+
+    /// None forgets the pod.
+    pub fn pod_changed(&mut self, uid: String, pod: Option<Pod>) {
+        self.is_outdated |= self.pods.get(&uid) != pod.as_ref();
+        match pod {
+            Some(pod) => self.pods.insert(uid, pod),
+            None => self.pods.remove(&uid),
+        };
+    }
+
+    /// Must be called between a change and the next question.
+    pub fn refresh(&mut self) {
+        if std::mem::take(&mut self.is_outdated) {
+            let uids = self.learn_names();
+            self.holdings = self.gather_holdings(&uids);
+        }
+    }
+
+    /// Returns the UIDs by name. A name may have had several; the checkpoint knows the holder's.
+    fn learn_names(&mut self) -> HashMap<(String, String), String> {
+        let mut earlier = std::mem::take(&mut self.names);
+        self.names.extend(
+            self.pods
+                .iter()
+                .map(|(uid, pod)| (uid.clone(), (pod.namespace.clone(), pod.name.clone()))),
+        );
+        let mut uids: HashMap<_, _> =
+            self.names.iter().map(|(uid, name)| (name.clone(), uid.clone())).collect();
+        for Assignment { slot, pod_uid, container } in &self.assignments {
+            let holder = self.listed.get(slot).filter(|holder| holder.container == *container);
+            let listed_as = holder.map(|holder| (holder.namespace.clone(), holder.pod.clone()));
+            let Some(name) = listed_as.clone().or_else(|| earlier.remove(pod_uid)) else {
+                continue;
+            };
+            if !self.pods.contains_key(pod_uid) {
+                self.names.insert(pod_uid.clone(), name);
+            }
+            uids.extend(
+                listed_as
+                    .filter(|name| self.names.get(pod_uid) == Some(name))
+                    .map(|name| (name, pod_uid.clone())),
+            );
+        }
+        uids
+    }
+
+    fn gather_holdings(
+        &self,
+        uids: &HashMap<(String, String), String>,
+    ) -> BTreeMap<String, BTreeMap<Container, Holding>> {
+        let mut holdings = BTreeMap::<String, BTreeMap<Container, Holding>>::new();
+        let mut add = |slot: &Slot, holder: Container, pod_uid: Option<&String>, is_current| {
+            let first = Holding {
+                resource: slot.resource.clone(),
+                slots: 0,
+                pod_uid: pod_uid.cloned(),
+                is_current,
+            };
+            holdings.entry(slot.gpu.clone()).or_default().entry(holder).or_insert(first).slots += 1;
+        };
+        for (slot, holder) in &self.listed {
+            add(
+                slot,
+                holder.clone(),
+                uids.get(&(holder.namespace.clone(), holder.pod.clone())),
+                true,
+            );
+        }
+        for Assignment { slot, pod_uid, container } in &self.assignments {
+            let Some(holder) = self.name(pod_uid, container) else { continue };
+            if self.listed.get(slot) != Some(&holder) {
+                let mut containers =
+                    self.pods.get(pod_uid).into_iter().flat_map(|pod| &pod.containers);
+                add(
+                    slot,
+                    holder,
+                    Some(pod_uid),
+                    containers.any(|it| it.name == *container && it.is_running),
+                );
+            }
+        }
+        holdings
+    }
+
+    fn name(&self, uid: &str, container: &str) -> Option<Container> {
+        let (namespace, pod) = self.names.get(uid)?.clone();
+        Some(Container { namespace, pod, container: container.into() })
+    }
+
+    pub fn holdings(&self, gpu: &str) -> impl Iterator<Item = (&Container, &Holding)> {
+        self.holdings.get(gpu).into_iter().flatten()
+    }
+
+    /// The UID that an Event about the pod needs.
+    pub fn api_uid<'a>(&'a self, uid: &'a str) -> &'a str {
+        self.pods.get(uid).map_or(uid, |pod| &pod.api_uid)
+    }
+
+    /// The best answer, and whether it is sure. The records of a container that has just started
+    /// come a second or two after its first process does.
+    pub fn owner(&self, gpu: &str, uid: &str, container_id: Option<&str>) -> (Owner, bool) {
+        let Some(unnamed) = self.name(uid, "") else {
+            return (Owner::Stray(Container::default()), false);
+        };
+        let in_pod =
+            self.holdings.get(gpu).into_iter().flat_map(|holdings| holdings.range(&unnamed..));
+        let in_pod = in_pod
+            .take_while(|(it, _)| (&it.namespace, &it.pod) == (&unnamed.namespace, &unnamed.pod));
+        let mut holders: Vec<_> =
+            in_pod.filter(|(_, it)| it.pod_uid.as_deref() == Some(uid)).collect();
+
+        let containers = self.pods.get(uid).map(|pod| pod.containers.as_slice());
+        let known = match containers.unwrap_or_default() {
+            [only] => Some(only),
+            several => {
+                several.iter().find(|it| container_id.is_some() && it.id.as_deref() == container_id)
+            }
+        };
+        if let Some(known) = known {
+            let container = Container { container: known.name.clone(), ..unnamed };
+            let holds = holders.iter().any(|(holder, _)| **holder == container);
+            return (if holds { Owner::Tenant(container) } else { Owner::Stray(container) }, holds);
+        }
+        if holders.iter().any(|(_, holding)| holding.is_current) {
+            holders.retain(|(_, holding)| holding.is_current);
+        }
+        match holders[..] {
+            [] => (Owner::Stray(unnamed), false),
+            [(only, _)] => (Owner::Tenant(only.clone()), containers.is_none()),
+            _ => (
+                Owner::OneOf(holders.into_iter().map(|(holder, _)| holder.clone()).collect()),
+                false,
+            ),
+        }
+    }
+}

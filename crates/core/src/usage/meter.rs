@@ -1,0 +1,198 @@
+//! Books each sample to the containers that it came from.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use super::account::{Account, Seconds};
+use super::directory::{Directory, Owner};
+use super::origin::Origin;
+use super::sampling::{GpuSample, ProcessSample, Readings};
+use crate::hardware::MIB;
+use crate::holders::Container;
+use crate::notice::{Notice, PodRef};
+
+/// How long a new container's work is held back while its records catch up.
+const GRACE: Duration = Duration::from_secs(3);
+/// An account outlives its series, so that a counter which comes back has not gone down.
+const KEPT_FOR: Duration = Duration::from_secs(600);
+/// Samples come more often than once a second.
+pub(super) const FRESH_FOR: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Default)]
+pub struct Meter {
+    pub directory: Directory,
+    /// By UUID.
+    pub(super) gpus: BTreeMap<String, GpuMeter>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct GpuMeter {
+    pub tenants: BTreeMap<Container, Account>,
+    pub strays: BTreeMap<Container, Account>,
+    /// When each unsure origin first appeared, and the work that is held back for it.
+    unsure: HashMap<Origin, (Duration, Option<f64>)>,
+    pub watched: Seconds,
+    pub busy: Seconds,
+    pub unattributed_seconds: f64,
+    pub sampled_at: Option<Duration>,
+    pub timed_at: Option<Duration>,
+    pub lists_processes: bool,
+    pub readings: Readings,
+    pub xids: BTreeMap<u64, u64>,
+    pub last_xid: Option<u64>,
+}
+
+impl Meter {
+    pub fn xid_seen(&mut self, uuid: &str, xid: u64) {
+        let gpu = self.gpus.entry(uuid.into()).or_default();
+        *gpu.xids.entry(xid).or_default() += 1;
+        gpu.last_xid = Some(xid);
+    }
+
+    pub fn sampled(&mut self, samples: Vec<GpuSample>, now: Duration) {
+        self.directory.refresh();
+        for sample in samples {
+            self.gpus.entry(sample.uuid.clone()).or_default().book(sample, &self.directory, now);
+        }
+    }
+
+    /// One notice for each container that has just passed `limit` without work on any of its GPUs.
+    pub fn take_idle_notices(&mut self, limit: Duration, now: Duration) -> Vec<Notice> {
+        let mut by_container = BTreeMap::<&Container, Vec<(&mut Account, bool)>>::new();
+        for gpu in self.gpus.values_mut() {
+            let is_timed = gpu.timed_at.is_some_and(|timed_at| now < timed_at + FRESH_FOR);
+            for (container, account) in
+                gpu.tenants.iter_mut().filter(|(_, it)| Some(it.seen_at) == gpu.sampled_at)
+            {
+                let is_idle = is_timed
+                    && account.is_traceable
+                    && now.saturating_sub(account.idle_since) >= limit;
+                by_container.entry(container).or_default().push((account, is_idle));
+            }
+        }
+        by_container.retain(|_, it| {
+            it.iter().all(|(_, is_idle)| *is_idle)
+                && it.iter().any(|(it, _)| !it.idleness_announced)
+        });
+        let notice = |(container, mut accounts): (&Container, Vec<(&mut Account, bool)>)| {
+            accounts.iter_mut().for_each(|(account, _)| account.idleness_announced = true);
+            let memory: Option<u64> =
+                accounts.iter().map(|(account, _)| account.memory_bytes).sum();
+            let held = memory.map_or("its slots".into(), |bytes| {
+                format!("its slots and {} MiB of GPU memory", bytes / MIB)
+            });
+            let message = format!(
+                "Container {} has run no GPU work for {}, and holds {held}. Nothing is stopped",
+                container.container,
+                super::report::short_duration(limit.as_secs())
+            );
+            let uid = self.directory.api_uid(accounts.first()?.0.pod_uid.as_ref()?).into();
+            let pod =
+                PodRef { namespace: container.namespace.clone(), name: container.pod.clone(), uid };
+            Some(Notice { pod: Some(pod), ..Notice::normal("GPUIdle", message) })
+        };
+        by_container.into_iter().filter_map(notice).collect()
+    }
+}
+
+impl GpuMeter {
+    fn book(&mut self, sample: GpuSample, directory: &Directory, now: Duration) {
+        let GpuSample { uuid, mut processes, lists_processes, window_seconds, readings } = sample;
+        self.open_accounts(&uuid, directory, now);
+        if let Some(window_seconds) = window_seconds {
+            self.watched.add(window_seconds, now);
+            self.busy.add(processes.iter().filter_map(|process| process.gpu_seconds).sum(), now);
+            self.timed_at = Some(now);
+        }
+        (self.sampled_at, self.lists_processes, self.readings) =
+            (Some(now), lists_processes, readings);
+
+        // Work that was held back comes round again, even if its process has ended.
+        let mut earlier = std::mem::take(&mut self.unsure);
+        processes.extend(earlier.iter_mut().filter_map(|(origin, (_, seconds))| {
+            Some(ProcessSample {
+                origin: origin.clone(),
+                is_running: false,
+                memory_bytes: None,
+                gpu_seconds: Some(seconds.take()?),
+            })
+        }));
+        for process in processes {
+            let owner = match &process.origin {
+                Origin::Unknown if !process.is_running => Owner::OneOf(Vec::new()),
+                Origin::Unknown | Origin::Host => Owner::Stray(Container::default()),
+                Origin::Pod { uid, container_id } => {
+                    match directory.owner(&uuid, uid, container_id.as_deref()) {
+                        (owner, true) => owner,
+                        (owner, false) => {
+                            let since =
+                                earlier.get(&process.origin).map_or(now, |(since, _)| *since);
+                            let (_, held_back) =
+                                self.unsure.entry(process.origin.clone()).or_insert((since, None));
+                            if now < since + GRACE {
+                                *held_back = held_back
+                                    .iter()
+                                    .chain(&process.gpu_seconds)
+                                    .copied()
+                                    .reduce(|a, b| a + b);
+                                continue;
+                            }
+                            owner
+                        }
+                    }
+                }
+            };
+            self.charge(owner, &process, now);
+        }
+    }
+
+    fn open_accounts(&mut self, uuid: &str, directory: &Directory, now: Duration) {
+        // Time in which nobody was looking is not known to be idle.
+        let was_watching = self.timed_at.is_some_and(|timed_at| now < timed_at + FRESH_FOR);
+        for accounts in [&mut self.tenants, &mut self.strays] {
+            accounts.retain(|_, account| now < account.seen_at + KEPT_FOR);
+            accounts.values_mut().for_each(Account::begin_sample);
+        }
+        self.strays.entry(Container::default()).or_insert_with(|| Account::new(now)).seen_at = now;
+        for (container, holding) in directory.holdings(uuid) {
+            let account = match self.tenants.get_mut(container) {
+                Some(account) => account,
+                None => self.tenants.entry(container.clone()).or_insert(Account::new(now)),
+            };
+            let is_new_pod = account.pod_uid != holding.pod_uid;
+            if is_new_pod {
+                (account.pod_uid, account.idleness_announced) = (holding.pod_uid.clone(), false);
+            }
+            if is_new_pod || !was_watching || !holding.is_current {
+                account.idle_since = now;
+            }
+            if holding.is_current {
+                account.seen_at = now;
+            }
+            account.is_traceable = holding.pod_uid.is_some();
+        }
+    }
+
+    fn charge(&mut self, owner: Owner, process: &ProcessSample, now: Duration) {
+        let account = match owner {
+            Owner::Tenant(container) => self.tenants.entry(container),
+            Owner::Stray(container) => self.strays.entry(container),
+            Owner::OneOf(candidates) => {
+                self.unattributed_seconds += process.gpu_seconds.unwrap_or(0.0);
+                for candidate in candidates {
+                    self.tenants
+                        .entry(candidate)
+                        .and_modify(|it| (it.is_traceable, it.idle_since) = (false, now));
+                }
+                return;
+            }
+        };
+        let account = account.or_insert_with(|| Account::new(now));
+        if process.is_running {
+            account.add_process(process.memory_bytes, now);
+        }
+        if let Some(seconds) = process.gpu_seconds {
+            account.add_work(seconds, now);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Turns the driver's averages into seconds. Timestamps are its own: microseconds of wall time.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::origin::Origin;
+
+/// The driver samples at least once a second, so silence for less than this may only mean that
+/// its next sample is not due yet.
+const LONGEST_PERIOD: u64 = 1_100_000;
+/// The driver keeps 72 samples, which at its fastest is 12 seconds' worth.
+const LONGEST_WINDOW: u64 = 12_000_000;
+
+/// One process's average since the timestamp that was asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct Average {
+    pub pid: u32,
+    pub timestamp: u64,
+    pub percent: u32,
+    /// Whether it used a video engine, which is work but not GPU time.
+    pub video: bool,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Work {
+    /// How much time this covers. No two windows overlap.
+    pub window_seconds: f64,
+    /// For every process that did any work. Together they never exceed the window.
+    pub seconds: BTreeMap<u32, f64>,
+}
+
+/// How far one GPU's samples have been read.
+#[derive(Debug)]
+pub struct Cursor {
+    since: u64,
+    /// The same moment on the monotonic clock, which bounds a window if wall time jumps.
+    since_uptime: Duration,
+}
+
+impl Cursor {
+    pub fn new(now: u64, uptime: Duration) -> Self {
+        Self { since: now, since_uptime: uptime }
+    }
+
+    /// The timestamp to ask with.
+    pub fn since(&self, now: u64) -> u64 {
+        self.since.clamp(now.saturating_sub(LONGEST_WINDOW), now)
+    }
+
+    /// `now` and `uptime` were read just before the query that gave `averages`.
+    pub fn advance(&mut self, averages: &[Average], now: u64, uptime: Duration) -> Work {
+        let unread =
+            uptime.saturating_sub(self.since_uptime).min(Duration::from_micros(LONGEST_WINDOW));
+        if averages.is_empty() {
+            let kept = unread.min(Duration::from_micros(LONGEST_PERIOD));
+            *self = Self::new(now.saturating_sub(kept.as_micros() as u64), uptime - kept);
+            return Work {
+                window_seconds: (unread - kept).as_secs_f64(),
+                seconds: BTreeMap::new(),
+            };
+        }
+        *self =
+            Self::new(averages.iter().map(|average| average.timestamp).fold(now, u64::max), uptime);
+
+        // Drivers have been seen to report garbage above 100, and a PID more than once.
+        let mut readings = BTreeMap::<u32, (f64, f64)>::new();
+        for average in
+            averages.iter().filter(|it| it.percent <= 100 && (it.percent > 0 || it.video))
+        {
+            let (sum, count) = readings.entry(average.pid).or_default();
+            (*sum, *count) = (*sum + f64::from(average.percent), *count + 1.0);
+        }
+        let whole = readings.values().map(|(sum, count)| sum / count).sum::<f64>().max(100.0);
+        let window_seconds = unread.as_secs_f64();
+        let seconds = readings
+            .into_iter()
+            .map(|(pid, (sum, count))| (pid, window_seconds * sum / count / whole));
+        Work { window_seconds, seconds: seconds.collect() }
+    }
+}
+
+/// One look at one GPU.
+#[derive(Debug, Default)]
+pub struct GpuSample {
+    pub uuid: String,
+    pub processes: Vec<ProcessSample>,
+    /// Whether `processes` has every process that holds memory.
+    pub lists_processes: bool,
+    /// None if the driver does not say who worked.
+    pub window_seconds: Option<f64>,
+    pub readings: Readings,
+}
+
+#[derive(Clone, Debug)]
+pub struct ProcessSample {
+    pub origin: Origin,
+    /// False for one that worked in the window but has ended.
+    pub is_running: bool,
+    pub memory_bytes: Option<u64>,
+    /// None if it did no work.
+    pub gpu_seconds: Option<f64>,
+}
+
+/// The device's own figures, in NVML's units.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Readings {
+    pub gpu_percent: Option<u64>,
+    pub memory_percent: Option<u64>,
+    pub encoder_percent: Option<u64>,
+    pub decoder_percent: Option<u64>,
+    pub memory_used_bytes: Option<u64>,
+    pub memory_free_bytes: Option<u64>,
+    pub memory_reserved_bytes: Option<u64>,
+    pub sm_clock_mhz: Option<u64>,
+    pub memory_clock_mhz: Option<u64>,
+    pub gpu_celsius: Option<u64>,
+    pub memory_celsius: Option<u64>,
+    pub power_milliwatts: Option<u64>,
+    pub energy_millijoules: Option<u64>,
+    pub pcie_replays: Option<u64>,
+    pub correctable_remapped_rows: Option<u64>,
+    pub uncorrectable_remapped_rows: Option<u64>,
+    pub row_remap_failure: Option<u64>,
+}

@@ -1,0 +1,4 @@
+//! Samples in, containers' figures out, on a made-up clock.
+
+mod accuracy;
+mod attribution;

@@ -1,0 +1,43 @@
+use std::io::IsTerminal;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::fleet::{Fleet, Target};
+use crate::terminal::{say, say_json};
+use crate::top::{self, Sort, Source};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print once, as it also does without a terminal
+    #[arg(long)]
+    once: bool,
+    /// json implies --once
+    #[arg(short, long, default_value = "table", value_parser = ["table", "json"], value_name = "FORMAT")]
+    output: String,
+    /// Only the tenants of this namespace
+    #[arg(short, long, value_name = "NAME")]
+    namespace: Option<String>,
+    /// The order of each GPU's tenants
+    #[arg(long, default_value = "time")]
+    sort: Sort,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    super::until_signalled(async {
+        let source = Source {
+            fleet: Fleet::connect(args.target).await?,
+            namespace: args.namespace,
+            title: "gpuslice top".into(),
+        };
+        if args.output == "json" {
+            Ok(say_json(&json!({"nodes": source.read().await?}))?)
+        } else if args.once || !std::io::stdout().is_terminal() {
+            Ok(say(&top::plain(&source.read().await?, args.sort))?)
+        } else {
+            top::watch(&source, args.sort).await
+        }
+    })
+}

@@ -1,0 +1,128 @@
+//! Why sharing is not working. This file gathers the evidence; the others judge it without I/O.
+
+mod agent;
+mod cluster;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::fleet::{Fleet, Reply, text};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Problem,
+    Warning,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub severity: Severity,
+    /// Stays the same from release to release, unlike the words.
+    pub check: &'static str,
+    pub message: String,
+    pub fix: String,
+    /// Every node that has this same finding.
+    pub nodes: Vec<String>,
+}
+
+impl Finding {
+    fn problem(check: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self {
+            severity: Severity::Problem,
+            check,
+            message: message.into(),
+            fix: fix.into(),
+            nodes: Vec::new(),
+        }
+    }
+
+    fn warning(check: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { severity: Severity::Warning, ..Self::problem(check, message, fix) }
+    }
+}
+
+/// Also returns how many agents answered.
+pub async fn examine(fleet: &Fleet) -> Result<(Vec<Finding>, usize)> {
+    let agents: Vec<Reply<Value>> = fleet.ask("/v1/status").await?;
+    let mut findings = Vec::<Finding>::new();
+    for Reply { place, pod, answer } in &agents {
+        let found = match answer {
+            Ok(status) => agent::of_status(status),
+            Err(cause) if pod.is_null() => {
+                let root = std::env::var_os(crate::commands::agent::MACHINE_ROOT_VARIABLE)
+                    .unwrap_or("/".into());
+                agent::of_absence(cause, gpuslice_agent::check_nvml(root.as_ref()).err())
+            }
+            Err(cause) => vec![agent::of_silent_pod(pod, cause)],
+        };
+        for finding in found {
+            match findings.iter_mut().find(|known| known.message == finding.message) {
+                Some(known) => known.nodes.push(place.clone()),
+                None => findings.push(Finding { nodes: vec![place.clone()], ..finding }),
+            }
+        }
+    }
+    if fleet.address().is_none() {
+        let evidence = gather(fleet, &agents, &mut findings).await;
+        findings.extend(cluster::of_cluster(&agents, &evidence));
+    }
+    findings.sort_by_key(|finding| finding.severity);
+    Ok((findings, agents.iter().filter(|agent| agent.answer.is_ok()).count()))
+}
+
+async fn gather(
+    fleet: &Fleet,
+    agents: &[Reply<Value>],
+    findings: &mut Vec<Finding>,
+) -> cluster::Evidence {
+    let mut list = async |what: &str, path: String| {
+        let unchecked = |error| {
+            Finding::warning(
+                "unchecked",
+                format!("cannot list {what}: {error:#}"),
+                "Run this with the right to list them.",
+            )
+        };
+        fleet.list(&path).await.map_err(|error| findings.push(unchecked(error))).ok()
+    };
+    let on_node =
+        fleet.node.as_ref().map(|node| format!(",spec.nodeName%3D{node}")).unwrap_or_default();
+    let this_node = fleet
+        .node
+        .as_ref()
+        .map(|node| format!("&fieldSelector=metadata.name%3D{node}"))
+        .unwrap_or_default();
+    let mut pods = Vec::new();
+    for (phase, on_node) in [("Pending", ""), ("Failed", &on_node), ("Running", &on_node)] {
+        // Running pods are many, and a sample of them shows a habit.
+        let limit = if phase == "Running" { "&limit=500" } else { "" };
+        let path = format!("/api/v1/pods?fieldSelector=status.phase%3D{phase}{on_node}{limit}");
+        pods.extend(list(&format!("{phase} pods"), path).await.into_iter().flatten());
+    }
+    let mut config_maps = std::collections::BTreeMap::new();
+    for name in agents.iter().filter_map(|agent| cluster::config_map(&agent.pod)) {
+        if !config_maps.contains_key(name) {
+            let found = list(
+                "ConfigMaps",
+                format!("/api/v1/configmaps?fieldSelector=metadata.name%3D{name}"),
+            )
+            .await;
+            let namespaces = found.map(|maps| {
+                maps.iter().map(|map| text(map, "/metadata/namespace").to_owned()).collect()
+            });
+            config_maps.insert(name.to_owned(), namespaces);
+        }
+    }
+    cluster::Evidence {
+        nodes: list("Nodes", format!("/api/v1/nodes?resourceVersion=0{this_node}"))
+            .await
+            .unwrap_or_default(),
+        daemon_sets: list("DaemonSets", "/apis/apps/v1/daemonsets".into())
+            .await
+            .unwrap_or_default(),
+        pods,
+        config_maps,
+    }
+}

@@ -1,0 +1,163 @@
+//! Reaches agents: one by its address, or a whole cluster's through the API server's pod proxy.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::{StreamExt, stream};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// The chart puts this on the agent's pods, whatever the release is called.
+const AGENT_LABEL: &str = "gpuslice.io/agent";
+const LOCAL_AGENT: &str = "http://127.0.0.1:9400";
+const AGENT_PATIENCE: Duration = Duration::from_secs(4);
+const LIST_PATIENCE: Duration = Duration::from_secs(20);
+const AGENTS_AT_ONCE: usize = 32;
+
+#[derive(clap::Args, Default)]
+pub struct Target {
+    /// Read this one agent [default: the kubeconfig's cluster, or else 127.0.0.1:9400]
+    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["node", "kubeconfig", "context"])]
+    pub agent: Option<String>,
+    /// Only this node of the cluster
+    #[arg(long, value_name = "NAME", value_parser = node_name)]
+    pub node: Option<String>,
+    /// The kubeconfig to use, in place of KUBECONFIG and ~/.kube/config
+    #[arg(long, value_name = "PATH")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context to use
+    #[arg(long, value_name = "NAME")]
+    pub context: Option<String>,
+}
+
+fn node_name(text: &str) -> Result<String, &'static str> {
+    let is_valid = !text.is_empty()
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
+    is_valid.then(|| text.into()).ok_or("a node's name has only letters, digits, `-` and `.`")
+}
+
+pub struct Fleet {
+    client: Client,
+    /// None for a cluster.
+    address: Option<String>,
+    pub node: Option<String>,
+}
+
+pub struct Reply<T> {
+    /// The node's name, or the agent's address.
+    pub place: String,
+    /// Null outside a cluster.
+    pub pod: Value,
+    pub answer: Result<T, String>,
+}
+
+impl Fleet {
+    pub async fn connect(Target { agent, node, kubeconfig, context }: Target) -> Result<Self> {
+        let has_kubeconfig = std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty())
+            || std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
+        if agent.is_none()
+            && (has_kubeconfig || node.is_some() || kubeconfig.is_some() || context.is_some())
+        {
+            let file = kubeconfig
+                .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
+                .context("cannot read the kubeconfig")?;
+            let config = Config::from_custom_kubeconfig(
+                file,
+                &KubeConfigOptions { context, ..Default::default() },
+            )
+            .await;
+            return Ok(Self {
+                client: config.context("cannot use the kubeconfig")?.try_into()?,
+                address: None,
+                node,
+            });
+        }
+        let address = agent.unwrap_or(LOCAL_AGENT.into());
+        let address = if address.contains("://") { address } else { format!("http://{address}") };
+        ensure!(address.starts_with("http://"), "the agent speaks plain HTTP; give HOST:PORT");
+        let mut config =
+            Config::new(address.parse().with_context(|| format!("{address:?} is not an address"))?);
+        // Otherwise the client fails where there is no certificate store, as in the agent's image.
+        config.root_cert = Some(Vec::new());
+        Ok(Self { client: config.try_into()?, address: Some(address), node })
+    }
+
+    pub fn address(&self) -> Option<&str> {
+        self.address.as_deref()
+    }
+
+    async fn get<T: DeserializeOwned>(&self, path: &str, patience: Duration) -> Result<T> {
+        let request = self.client.request_text(http::Request::get(path).body(Vec::new())?);
+        let answer = tokio::time::timeout(patience, request)
+            .await
+            .map_err(|_| anyhow!("no answer in {patience:?}"))?;
+        let text = answer.map_err(|error| match error {
+            kube::Error::Api(status) => anyhow!("{} (HTTP {})", status.message.trim(), status.code),
+            other => anyhow!("{}", anyhow::Error::new(other).root_cause()),
+        })?;
+        serde_json::from_str(&text).context("the answer is not what gpuslice would give")
+    }
+
+    pub async fn list(&self, path: &str) -> Result<Vec<Value>> {
+        let mut list: Value = self.get(path, LIST_PATIENCE).await?;
+        Ok(list
+            .get_mut("items")
+            .and_then(Value::as_array_mut)
+            .map(std::mem::take)
+            .unwrap_or_default())
+    }
+
+    /// Sorted by place. An agent that does not answer is a reply like any other.
+    pub async fn ask<T: DeserializeOwned>(&self, route: &str) -> Result<Vec<Reply<T>>> {
+        let ask = async |path: &str| {
+            self.get(path, AGENT_PATIENCE).await.map_err(|error| format!("{error:#}"))
+        };
+        if let Some(address) = &self.address {
+            return Ok(vec![Reply {
+                place: address.clone(),
+                pod: Value::Null,
+                answer: ask(route).await,
+            }]);
+        }
+        let on_node = self
+            .node
+            .as_ref()
+            .map(|node| format!("&fieldSelector=spec.nodeName%3D{node}"))
+            .unwrap_or_default();
+        let path = format!("/api/v1/pods?resourceVersion=0&labelSelector={AGENT_LABEL}{on_node}");
+        let pods = self.list(&path).await.context("cannot list the agents' pods")?;
+        let replies = stream::iter(pods).map(async |pod| {
+            let (namespace, name) =
+                (text(&pod, "/metadata/namespace"), text(&pod, "/metadata/name"));
+            let port = pod
+                .pointer("/spec/containers/0/ports/0/containerPort")
+                .and_then(Value::as_u64)
+                .unwrap_or(9400);
+            let answer =
+                ask(&format!("/api/v1/namespaces/{namespace}/pods/{name}:{port}/proxy{route}"))
+                    .await;
+            let place = [text(&pod, "/spec/nodeName"), name]
+                .into_iter()
+                .find(|it| !it.is_empty())
+                .unwrap_or_default()
+                .into();
+            Reply { place, pod, answer }
+        });
+        let mut replies: Vec<_> = replies.buffer_unordered(AGENTS_AT_ONCE).collect().await;
+        replies.sort_by(|a, b| a.place.cmp(&b.place));
+        Ok(replies)
+    }
+}
+
+/// Empty if there is no such text.
+pub fn text<'a>(value: &'a Value, pointer: &str) -> &'a str {
+    value.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+}
+
+/// Empty if there is no such list.
+pub fn items<'a>(value: &'a Value, pointer: &str) -> &'a [Value] {
+    value.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+}

@@ -1,0 +1,226 @@
+//! The full-screen view.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::{StreamExt, stream};
+use ratatui::Frame;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+use ratatui::layout::{Constraint, Layout};
+use ratatui::style::{Color, Style};
+use ratatui::text::Line;
+use ratatui::widgets::{Cell, Row, Table};
+
+use super::rows::{self, HEADER, Kind, Sort};
+use super::{NodeUsage, Source};
+
+const REFRESH: Duration = Duration::from_secs(2);
+const KEY_POLL: Duration = Duration::from_millis(50);
+/// The columns that give way in a narrow terminal, in order: history, then the note.
+const DISPENSABLE: [usize; 2] = [3, 6];
+const WIDEST_NOTE: usize = 24;
+const NARROWEST_NAME: usize = 24;
+
+struct View {
+    title: String,
+    nodes: Vec<NodeUsage>,
+    /// Why the figures are not current.
+    error: Option<String>,
+    sort: Sort,
+    reversed: bool,
+    first_row: usize,
+    page: usize,
+}
+
+/// Puts the terminal back however the view ends.
+struct Restore;
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        _ = ratatui::try_restore();
+    }
+}
+
+/// Runs until the user quits, or until it is dropped.
+pub async fn watch(source: &Source, sort: Sort) -> Result<()> {
+    let (title, nodes) = (source.title.clone(), source.read().await?);
+    let mut view = View { title, nodes, error: None, sort, reversed: false, first_row: 0, page: 1 };
+    let mut readings = pin!(stream::repeat(()).then(async |()| {
+        tokio::time::sleep(REFRESH).await;
+        source.read().await
+    }));
+    let (_restore, mut terminal) = (Restore, ratatui::try_init()?);
+    loop {
+        terminal.draw(|frame| view.draw(frame))?;
+        tokio::select! {
+            Some(reading) = readings.next() => match reading {
+                Ok(nodes) => (view.nodes, view.error) = (nodes, None),
+                Err(error) => view.error = Some(gpuslice_config::printable(&format!("{error:#}"))),
+            },
+            event = next_event() => if let Event::Key(key) = event? && !view.press(key) {
+                return Ok(());
+            },
+        }
+    }
+}
+
+async fn next_event() -> std::io::Result<Event> {
+    while !event::poll(Duration::ZERO)? {
+        tokio::time::sleep(KEY_POLL).await;
+    }
+    event::read()
+}
+
+impl View {
+    /// Returns false to quit.
+    fn press(&mut self, key: KeyEvent) -> bool {
+        match key.code {
+            KeyCode::Char('q') | KeyCode::Esc => return false,
+            KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
+            KeyCode::Char('s') => self.sort = self.sort.next(),
+            KeyCode::Char('r') => self.reversed = !self.reversed,
+            KeyCode::Down | KeyCode::Char('j') => self.first_row += 1,
+            KeyCode::Up | KeyCode::Char('k') => self.first_row = self.first_row.saturating_sub(1),
+            KeyCode::PageDown | KeyCode::Char(' ') => self.first_row += self.page,
+            KeyCode::PageUp => self.first_row = self.first_row.saturating_sub(self.page),
+            _ => {}
+        }
+        true
+    }
+
+    fn draw(&mut self, frame: &mut Frame) {
+        let layout =
+            Layout::vertical([Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)]);
+        let [top, body, bottom] = layout.areas(frame.area());
+        let title = match &self.error {
+            Some(error) => Line::styled(format!("Not current: {error}"), Color::Red),
+            None => Line::styled(&self.title, Style::new().bold()),
+        };
+        frame.render_widget(title, top);
+        let sort = format!("{:?}", self.sort).to_lowercase();
+        let keys = format!(
+            "q quit   s sort (by {sort})   r reverse   ↑↓ scroll   GPU time is sampled, over 30 s"
+        );
+        frame.render_widget(Line::styled(keys, Style::new().dim()), bottom);
+
+        let rows = rows::rows(&self.nodes, self.sort, self.reversed);
+        self.page = usize::from(body.height).saturating_sub(1);
+        self.first_row = self.first_row.min(rows.len().saturating_sub(self.page));
+        let widths = widths(&rows, body.width.into());
+        let shown = |column: &usize| widths[*column] > 0;
+        let styled = rows.iter().skip(self.first_row).take(self.page).map(|row| {
+            let cell = |column: usize| {
+                Cell::new(row.cells[column].as_str()).style(style(row.kind, column))
+            };
+            Row::new((0..HEADER.len()).filter(shown).map(cell))
+        });
+        let header = Row::new((0..HEADER.len()).filter(shown).map(|column| HEADER[column]))
+            .style(Style::new().reversed());
+        let constraints = widths
+            .iter()
+            .filter(|width| **width > 0)
+            .map(|width| Constraint::Length(*width as u16));
+        frame.render_widget(Table::new(styled, constraints).header(header).column_spacing(2), body);
+    }
+}
+
+/// Zero for a column that is left out.
+fn widths(rows: &[rows::Row], available: usize) -> [usize; HEADER.len()] {
+    let widest = |column: usize| {
+        rows.iter()
+            .map(|row| row.cells[column].chars().count())
+            .fold(HEADER[column].len(), usize::max)
+    };
+    let mut widths: [usize; HEADER.len()] = std::array::from_fn(widest);
+    widths[6] = widths[6].min(WIDEST_NOTE);
+    let room_for_names = |widths: &[usize]| {
+        available.saturating_sub(widths[1..].iter().filter(|it| **it > 0).map(|it| it + 2).sum())
+    };
+    for column in DISPENSABLE {
+        if room_for_names(&widths) < widths[0].min(NARROWEST_NAME) {
+            widths[column] = 0;
+        }
+    }
+    widths[0] = widths[0].min(room_for_names(&widths)).max(1);
+    widths
+}
+
+fn style(kind: Kind, column: usize) -> Style {
+    let color = match (kind, column) {
+        (Kind::Trouble, 0 | 6) => Color::Red,
+        (_, 2 | 3) => Color::Green,
+        (_, 4) => Color::Cyan,
+        _ => Color::Reset,
+    };
+    if matches!(kind, Kind::Node | Kind::Gpu) {
+        Style::new().fg(color).bold()
+    } else {
+        Style::new().fg(color)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+    use serde_json::json;
+
+    use super::*;
+
+    fn view() -> View {
+        let gpus = json!([{"product": "T4\u{1b}[2J", "memory_usable_bytes": 1000, "tenants": [
+            {"namespace": "a", "pod": "busy", "container": "c", "slots": 1, "share": 0.5, "memory_used_bytes": 1, "history": [0, 100, 255]},
+            {"namespace": "a", "pod": "large", "container": "c", "slots": 1, "share": 0.1, "memory_used_bytes": 900},
+        ]}]);
+        let nodes = vec![
+            NodeUsage {
+                node: "one".into(),
+                error: None,
+                gpus: serde_json::from_value(gpus).unwrap(),
+            },
+            NodeUsage { node: "two".into(), error: Some("no answer".into()), gpus: Vec::new() },
+        ];
+        View {
+            title: String::new(),
+            nodes,
+            error: None,
+            sort: Sort::Time,
+            reversed: false,
+            first_row: 0,
+            page: 1,
+        }
+    }
+
+    fn screen(view: &mut View, width: u16, height: u16) -> String {
+        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+        terminal.draw(|frame| view.draw(frame)).unwrap();
+        terminal.backend().to_string()
+    }
+
+    #[test]
+    fn keys_sort_the_tenants_and_quit() {
+        let mut view = view();
+        for (key, first, second) in
+            [('x', "a/busy", "a/large"), ('s', "a/large", "a/busy"), ('r', "a/busy", "a/large")]
+        {
+            assert!(view.press(KeyCode::Char(key).into()));
+            let screen = screen(&mut view, 120, 10);
+            assert!(screen.find(first).unwrap() < screen.find(second).unwrap(), "{screen}");
+        }
+        assert!(!view.press(KeyCode::Char('q').into()));
+    }
+
+    #[test]
+    fn any_size_of_terminal_works_and_text_stays_text() {
+        let mut view = view();
+        let usual = screen(&mut view, 80, 24);
+        assert!(
+            ["█████░░░░░  50%", "UNREACHABLE", "T4\\u{1b}[2J"].iter().all(|it| usual.contains(it)),
+            "{usual}"
+        );
+        view.press(KeyCode::PageDown.into());
+        assert!(screen(&mut view, 80, 4).contains("two"));
+        assert!(!screen(&mut view, 1, 1).contains("two"));
+    }
+}

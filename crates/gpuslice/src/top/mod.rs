@@ -1,0 +1,65 @@
+//! Each GPU and its tenants, live or printed once.
+
+mod live;
+mod rows;
+
+use anyhow::{Result, bail, ensure};
+use gpuslice_core::usage::report::{GpuUsage, Usage};
+use serde::Serialize;
+
+use crate::fleet::{Fleet, Reply};
+use crate::terminal::table;
+pub use live::watch;
+pub use rows::Sort;
+
+#[derive(Serialize)]
+pub struct NodeUsage {
+    node: String,
+    /// Why the node's agent could not be read.
+    error: Option<String>,
+    gpus: Vec<GpuUsage>,
+}
+
+pub struct Source {
+    pub fleet: Fleet,
+    /// Only tenants of this namespace.
+    pub namespace: Option<String>,
+    pub title: String,
+}
+
+impl Source {
+    pub async fn read(&self) -> Result<Vec<NodeUsage>> {
+        let replies = self.fleet.ask::<Usage>("/v1/usage").await?;
+        let place = self
+            .fleet
+            .node
+            .as_ref()
+            .map_or("in this cluster".into(), |node| format!("on the node {node}"));
+        ensure!(!replies.is_empty(), "no gpuslice agent runs {place}");
+        if let (Some(address), [Reply { answer: Err(cause), .. }]) =
+            (self.fleet.address(), &replies[..])
+        {
+            bail!(
+                "no agent answers at {address}: {cause}. Give its address with --agent, or a kubeconfig"
+            );
+        }
+        let node = |Reply { place, answer, .. }: Reply<Usage>| match answer {
+            Ok(Usage { node, mut gpus, .. }) => {
+                for users in
+                    gpus.iter_mut().flat_map(|gpu| [&mut gpu.tenants, &mut gpu.unallocated])
+                {
+                    users.retain(|user| {
+                        self.namespace.as_ref().is_none_or(|only| *only == user.name.namespace)
+                    });
+                }
+                NodeUsage { node: node.unwrap_or(place), error: None, gpus }
+            }
+            Err(cause) => NodeUsage { node: place, error: Some(cause), gpus: Vec::new() },
+        };
+        Ok(replies.into_iter().map(node).collect())
+    }
+}
+
+pub fn plain(nodes: &[NodeUsage], sort: Sort) -> String {
+    table(rows::HEADER, rows::rows(nodes, sort, false).into_iter().map(|row| row.cells))
+}

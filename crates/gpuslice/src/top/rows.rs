@@ -1,0 +1,154 @@
+//! The lines that both the live view and the plain table show.
+
+use std::cmp::Ordering;
+
+use gpuslice_config::printable;
+use gpuslice_core::hardware::MIB;
+use gpuslice_core::usage::report::{ContainerUsage, GpuUsage, short_duration};
+
+use super::NodeUsage;
+
+pub const HEADER: [&str; 7] =
+    ["GPU AND TENANTS", "SLOTS", "GPU TIME", "HISTORY", "MEMORY", "IDLE", "NOTE"];
+const UNKNOWN: &str = "-";
+const BAR_WIDTH: usize = 10;
+const HISTORY_WIDTH: usize = 15;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Sort {
+    Time,
+    Memory,
+    Idle,
+    Name,
+}
+
+impl Sort {
+    pub fn next(self) -> Self {
+        match self {
+            Self::Time => Self::Memory,
+            Self::Memory => Self::Idle,
+            Self::Idle => Self::Name,
+            Self::Name => Self::Time,
+        }
+    }
+
+    /// Most first, and what is unknown last.
+    fn compare(self, a: &ContainerUsage, b: &ContainerUsage) -> Ordering {
+        let key = |user: &ContainerUsage| match self {
+            Self::Time => user.share.map(f64::from),
+            Self::Memory => user.memory_used_bytes.map(|bytes| bytes as f64),
+            Self::Idle => user.idle_seconds.map(f64::floor),
+            Self::Name => None,
+        };
+        key(b).unwrap_or(-1.0).total_cmp(&key(a).unwrap_or(-1.0)).then_with(|| a.name.cmp(&b.name))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Node,
+    Gpu,
+    Tenant,
+    Trouble,
+}
+
+pub struct Row {
+    pub kind: Kind,
+    pub cells: [String; HEADER.len()],
+}
+
+impl Row {
+    fn new(kind: Kind, cells: [String; HEADER.len()]) -> Self {
+        Self { kind, cells: cells.map(|cell| printable(&cell)) }
+    }
+}
+
+pub fn rows(nodes: &[NodeUsage], sort: Sort, reversed: bool) -> Vec<Row> {
+    let mut rows = Vec::new();
+    // In a cluster, the agents that idle on nodes without GPUs would only be in the way.
+    for node in nodes
+        .iter()
+        .filter(|node| nodes.len() == 1 || node.error.is_some() || !node.gpus.is_empty())
+    {
+        let mut cells: [String; HEADER.len()] = Default::default();
+        cells[0] = node.node.clone();
+        if let Some(cause) = &node.error {
+            (cells[2], cells[6]) = ("UNREACHABLE".into(), cause.clone());
+        }
+        rows.push(Row::new(if node.error.is_some() { Kind::Trouble } else { Kind::Node }, cells));
+        for gpu in &node.gpus {
+            rows.push(gpu_row(gpu));
+            let is_active =
+                |user: &&ContainerUsage| user.processes > Some(0) || user.share > Some(0.0);
+            let mut users: Vec<_> =
+                gpu.tenants.iter().chain(gpu.unallocated.iter().filter(is_active)).collect();
+            users.sort_by(|a, b| if reversed { sort.compare(b, a) } else { sort.compare(a, b) });
+            rows.extend(users.into_iter().map(|user| user_row(user, gpu)));
+        }
+    }
+    rows
+}
+
+fn gpu_row(gpu: &GpuUsage) -> Row {
+    let cells = [
+        format!(" GPU {} {}", gpu.index, gpu.product),
+        format!("{}/{}", gpu.slots_held, gpu.slots),
+        share(gpu.share),
+        sparkline(&gpu.history),
+        memory(gpu.readings.memory_used_bytes, gpu.memory_usable_bytes),
+        String::new(),
+        gpu.fault.clone().unwrap_or_default(),
+    ];
+    Row::new(if gpu.fault.is_some() { Kind::Trouble } else { Kind::Gpu }, cells)
+}
+
+fn user_row(user: &ContainerUsage, gpu: &GpuUsage) -> Row {
+    let parts = [&user.name.namespace, &user.name.pod, &user.name.container].map(String::as_str);
+    let name = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/");
+    let note = match user.memory_used_bytes.zip(user.memory_limit_bytes) {
+        _ if user.slots == 0 => "no slot",
+        Some((used, limit)) if used > limit => "over budget",
+        _ => "",
+    };
+    let cells = [
+        format!("   {}", if name.is_empty() { "(no known pod)" } else { &name }),
+        user.slots.to_string(),
+        share(user.share),
+        sparkline(&user.history),
+        memory(user.memory_used_bytes, gpu.memory_usable_bytes),
+        user.idle_seconds.map_or(UNKNOWN.into(), |seconds| short_duration(seconds as u64)),
+        note.into(),
+    ];
+    Row::new(if note.is_empty() { Kind::Tenant } else { Kind::Trouble }, cells)
+}
+
+fn bar(fraction: f64) -> String {
+    let filled = ((fraction * BAR_WIDTH as f64).round() as usize).min(BAR_WIDTH);
+    "█".repeat(filled) + &"░".repeat(BAR_WIDTH - filled)
+}
+
+fn share(share: Option<f32>) -> String {
+    share.map_or(UNKNOWN.into(), |share| format!("{} {:3.0}%", bar(share.into()), 100.0 * share))
+}
+
+fn memory(used: Option<u64>, of: Option<u64>) -> String {
+    let Some(used) = used else { return UNKNOWN.into() };
+    format!(
+        "{} {:6} MiB",
+        of.map_or(" ".repeat(BAR_WIDTH), |of| bar(used as f64 / of as f64)),
+        used / MIB
+    )
+}
+
+/// Two readings to a character, newest at the right.
+fn sparkline(history: &[u8]) -> String {
+    const LEVELS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let level = |pair: &[u8]| {
+        let percent = pair.iter().map(|percent| usize::from(*percent)).sum::<usize>() / pair.len();
+        LEVELS[(percent * 8).div_ceil(100).min(8)]
+    };
+    format!(
+        "{:>HISTORY_WIDTH$}",
+        history.rchunks(2).take(HISTORY_WIDTH).rev().map(level).collect::<String>()
+    )
+}

@@ -1,0 +1,68 @@
+//! What a GPU is doing. Heat and power are made up from how busy it is.
+
+use gpuslice_sim::machine::{self, Gpu};
+use gpuslice_sim::now;
+
+use crate::abi::{Answer, Error, Handle, NO_INSTANCE, NOT_AVAILABLE, Process, ProcessSample};
+use crate::driver::{self, with_gpu};
+
+const IDLE_WATTS: u32 = 30;
+
+pub fn processes(device: Handle, graphics: bool) -> Answer<Vec<Process>> {
+    driver::reap();
+    with_gpu(device, |gpu| {
+        let describe = |(&pid, process): (&u32, &machine::Process)| Process {
+            pid,
+            used_bytes: gpu
+                .card
+                .model
+                .memory_bytes()
+                .map_or(NOT_AVAILABLE, |_| process.memory_bytes),
+            gpu_instance: NO_INSTANCE,
+            compute_instance: NO_INSTANCE,
+        };
+        Ok(gpu
+            .processes
+            .iter()
+            .filter(|(_, process)| process.graphics == graphics)
+            .map(describe)
+            .collect())
+    })
+}
+
+/// The driver takes no samples of a GPU in MIG mode.
+fn with_sampled<T>(device: Handle, call: impl FnOnce(&Gpu) -> T) -> Answer<T> {
+    with_gpu(device, |gpu| {
+        gpu.card.mig_instances.is_empty().then(|| call(gpu)).ok_or(Error::NotSupported)
+    })
+}
+
+pub fn samples(device: Handle, since: u64) -> Answer<Vec<ProcessSample>> {
+    let averages = with_sampled(device, |gpu| gpu.timeline.averages(since, now()))?;
+    let samples = averages.iter().map(|average| ProcessSample {
+        pid: average.pid,
+        timestamp: average.at,
+        sm: average.percent,
+        memory: average.percent / 3,
+        encoder: 0,
+        decoder: 0,
+    });
+    if averages.is_empty() { Err(Error::NotFound) } else { Ok(samples.collect()) }
+}
+
+pub fn busy_percent(device: Handle) -> Answer<u32> {
+    with_sampled(device, |gpu| gpu.timeline.busy_percent(now()))
+}
+
+pub fn celsius(device: Handle) -> Answer<u32> {
+    with_gpu(device, |gpu| Ok(32 + gpu.timeline.busy_percent(now()) / 3))
+}
+
+pub fn milliwatts(device: Handle) -> Answer<u32> {
+    with_gpu(device, |gpu| Ok(1000 * IDLE_WATTS + 400 * gpu.timeline.busy_percent(now())))
+}
+
+/// As if the GPU had idled since midnight on 1 January 1970.
+pub fn millijoules(device: Handle) -> Answer<u64> {
+    with_gpu(device, |_| Ok(u64::from(IDLE_WATTS) * (now() / 1000)))
+}
