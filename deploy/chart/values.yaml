@@ -38,6 +38,23 @@ admissionPolicy:
   # The shared resources. Needed unless `replicas` and `failRequestsGreaterThanOne` are set.
   resources: []
 
+# Lets the agent see other pods' GPU processes. Without it, use is not shown by container.
+hostPID: true
+# A container that runs no GPU work for this long gets an Event, and raises an alert. "0" for never.
+idleAfter: 1h
+
+monitoring:
+  # Turn off beside a real dcgm-exporter, or sums over DCGM_FI_DEV_* double.
+  dcgmMetrics: true
+  # These two need the Prometheus Operator.
+  podMonitor: false
+  alerts: false
+  # For both, so that your Prometheus selects them: often {release: kube-prometheus-stack}.
+  labels: {}
+  interval: 15s
+  # A ConfigMap with the label that Grafana's sidecar looks for.
+  dashboard: false
+
 # Offers simulated GPUs in place of real ones, for a trial on a cluster such as kind.
 simulator:
   enabled: false

@@ -259,6 +259,7 @@ impl Agent {
             status,
             labels: self.labels.clone(),
             host_pids: self.host_pids,
+            idle_after_seconds: self.idle_after.map(|limit| limit.as_secs()),
             calls: self.calls.clone(),
         }
     }

@@ -54,6 +54,7 @@ pub struct Overview {
     pub labels: Labels,
     /// Whether other pods' processes can be seen.
     pub host_pids: bool,
+    pub idle_after_seconds: Option<u64>,
     #[serde(skip)]
     pub calls: CallTimes,
 }

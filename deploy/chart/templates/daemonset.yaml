@@ -26,12 +26,14 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (include "gpuslice.selector" . | fromYaml) $values.podLabels | toYaml | nindent 8 }}
+        # `gpuslice top` and `doctor` find the agents by gpuslice.io/agent.
+        {{- merge (include "gpuslice.selector" . | fromYaml) (dict "gpuslice.io/agent" "true") $values.podLabels | toYaml | nindent 8 }}
       {{- with $values.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:
       serviceAccountName: {{ include "gpuslice.fullname" . | quote }}
+      hostPID: {{ $values.hostPID }}
       {{- range $key := list "runtimeClassName" "priorityClassName" "imagePullSecrets" "affinity" "tolerations" }}
       {{- with get $values $key }}
       {{ $key }}:
@@ -56,6 +58,10 @@ spec:
           args:
             - --listen={{ $values.port }}
             - --idle-without-gpus
+            - --idle-after={{ $values.idleAfter }}
+            {{- if not $values.monitoring.dcgmMetrics }}
+            - --no-dcgm-metrics
+            {{- end }}
             {{- if $hasProfiles }}
             - --config-file=/config
             - {{ print "--profile=" $values.config.default | quote }}
@@ -77,6 +83,8 @@ spec:
             {{- with $values.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+          # So that `gpuslice doctor` can tell why an agent exited.
+          terminationMessagePolicy: FallbackToLogsOnError
           ports:
             - {name: http, containerPort: {{ $values.port }}}
           livenessProbe:

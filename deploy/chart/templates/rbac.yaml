@@ -13,6 +13,14 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch, patch]
+  # To name the pod and container of each GPU process.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  # About the Node, and about idle pods in their own namespaces.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -21,31 +29,6 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: {{ include "gpuslice.fullname" . | quote }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ include "gpuslice.fullname" . | quote }}
-    namespace: {{ .Release.Namespace | quote }}
----
-# Kubernetes keeps Events about Nodes in the default namespace.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  {{- include "gpuslice.metadata" . | nindent 2 }}
-  namespace: default
-rules:
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  {{- include "gpuslice.metadata" . | nindent 2 }}
-  namespace: default
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: Role
   name: {{ include "gpuslice.fullname" . | quote }}
 subjects:
   - kind: ServiceAccount

@@ -136,11 +136,17 @@ pub struct Release;
 
 impl Release {
     pub fn install(values: &str) -> Self {
+        let release = Self::apply(values);
+        release.await_ready();
+        release
+    }
+
+    /// Does not wait for the agent.
+    pub fn apply(values: &str) -> Self {
         let (release, state) = (Self, work().join("state"));
         let image = "image.repository=localhost/gpuslice,image.tag=e2e";
         let values = format!("{image},stateDir={},{values}", state.display());
         run(&format!("helm install gpuslice {CHART} -n kube-system --set {values}"));
-        release.await_ready();
         release
     }
 
@@ -164,14 +170,38 @@ impl Release {
         run(&format!("kubectl exec -n kube-system daemonset/gpuslice -- gpuslice {arguments}"))
     }
 
-    pub fn status(&self) -> Value {
+    pub fn page(&self, route: &str) -> String {
         let name = self.pod()["metadata"]["name"].take();
         let path = format!(
-            "/api/v1/namespaces/kube-system/pods/{}:9400/proxy/v1/status",
+            "/api/v1/namespaces/kube-system/pods/{}:9400/proxy{route}",
             name.as_str().unwrap()
         );
-        serde_json::from_str(&attempt(&format!("kubectl get --raw {path}"), "").unwrap_or_default())
-            .unwrap_or_default()
+        attempt(&format!("kubectl get --raw {path}"), "").unwrap_or_default()
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.page("/v1/status")).unwrap_or_default()
+    }
+
+    /// Puts the container's own process on a simulated GPU, and returns its PID.
+    pub fn put_on_gpu(&self, pod: &str, container: &str, gpu: u32, load: &str) -> String {
+        let id = || {
+            let status = get(&format!("pod {pod}"))["status"].take();
+            let mut all = ["initContainerStatuses", "containerStatuses"]
+                .iter()
+                .filter_map(|key| status[key].as_array())
+                .flatten();
+            let id = all.find(|it| it["name"] == container && it["state"]["running"].is_object())?["containerID"].as_str()?;
+            Some(id.trim_start_matches("containerd://").to_owned())
+        };
+        eventually(true, || id().is_some());
+        let (id, tasks) = (id().unwrap(), run("ctr -n k8s.io tasks list"));
+        let pid = tasks
+            .lines()
+            .find_map(|line| line.strip_prefix(&id)?.split_whitespace().next())
+            .unwrap();
+        self.exec(&format!("simctl process {gpu} {pid} {load}"));
+        pid.into()
     }
 
     pub fn kill_container(&self) {

@@ -143,5 +143,7 @@ fn write_agent(page: &mut Page, overview: &Overview) {
     series.into_iter().for_each(|(name, kind, help, labels, value)| {
         page.family(name, kind, help).sample(&labels, Some(value))
     });
+    page.family("gpuslice_idle_after_seconds", Gauge, "How long a container may idle unremarked.");
+    page.sample(&none(), overview.idle_after_seconds);
     overview.calls.write(page);
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
 use ratatui::Frame;
+use ratatui::backend::Backend;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Color, Style};
@@ -51,6 +52,8 @@ pub async fn watch(source: &Source, sort: Sort) -> Result<()> {
         source.read().await
     }));
     let (_restore, mut terminal) = (Restore, ratatui::try_init()?);
+    // Some terminals have no alternate screen, and would show through.
+    terminal.backend_mut().clear()?;
     loop {
         terminal.draw(|frame| view.draw(frame))?;
         tokio::select! {

@@ -29,13 +29,10 @@ fn list<T: Copy>(fill: impl Fn(*mut T, &mut u32) -> Result<()>) -> Result<Vec<T>
                 capacity = (2 * capacity.max(count as usize)).min(LARGEST_CAPACITY);
             }
             Err(error) => return Err(error),
-            // SAFETY: every item is zeroed or written by NVML, and both are valid for integers.
             Ok(()) => {
-                return Ok(items
-                    .iter()
-                    .take(count as usize)
-                    .map(|it| unsafe { it.assume_init() })
-                    .collect());
+                items.truncate(count as usize);
+                // SAFETY: every item is zeroed or written by NVML, and both are valid for integers.
+                return Ok(items.iter().map(|it| unsafe { it.assume_init() }).collect());
             }
         }
     }

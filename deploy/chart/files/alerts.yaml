@@ -1,0 +1,43 @@
+groups:
+  - name: gpuslice
+    rules:
+      - alert: GPUUnhealthy
+        expr: gpuslice_gpu_healthy == 0 or gpuslice_unidentified_gpus > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A GPU of {{ $labels.node }} is out of service.
+          description: "`gpuslice doctor` names the fault and how to clear it."
+      - alert: GPUSliceConfigRefused
+        expr: gpuslice_config_refused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.node }} refuses its config.
+          description: The last good config, if any, is in force. `gpuslice doctor` gives the line.
+      - alert: GPUMemoryNearlyFull
+        expr: gpuslice_gpu_memory_used_bytes / gpuslice_gpu_memory_usable_bytes > 0.95 and gpuslice_gpu_slots_held > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ $labels.node }} is shared and {{ $value | humanizePercentage }} full.
+          description: The next allocation of any pod on it may fail. `gpuslice top --sort memory` shows who holds it.
+      - alert: GPUIdleHolder
+        # A container is idle only if it is so on all of its GPUs.
+        expr: >-
+          min without (gpu, uuid) (gpuslice_container_idle_seconds)
+          > on (job, instance) group_left () gpuslice_idle_after_seconds
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} has held GPU slots without work for {{ $value | humanizeDuration }}."
+          description: Stopping it frees its slots and memory for others.
+      - alert: GPUUnallocatedUse
+        expr: gpuslice_unallocated_memory_used_bytes > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ if $labels.pod }}{{ $labels.namespace }}/{{ $labels.pod }}{{ else }}A process with no known pod{{ end }}
+            uses GPU {{ $labels.gpu }} of {{ $labels.node }} without a slot.
+          description: An image that sets NVIDIA_VISIBLE_DEVICES=all sees every GPU unless its pod asks for one.

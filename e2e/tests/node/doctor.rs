@@ -1,0 +1,62 @@
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::cluster::*;
+
+#[track_caller]
+fn await_checks(expected: &[&str]) {
+    eventually(expected.iter().map(ToString::to_string).collect::<BTreeSet<_>>(), || {
+        let output = std::process::Command::new("kubectl")
+            .args(["gpuslice", "doctor", "-o", "json"])
+            .output()
+            .unwrap();
+        let findings = serde_json::from_slice::<Value>(&output.stdout).unwrap()["findings"].take();
+        findings
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|finding| finding["check"].as_str().unwrap().into())
+            .collect()
+    });
+}
+
+#[test]
+fn a_config_map_in_another_namespace_and_a_private_pid_namespace_are_found() {
+    await_checks(&["no_agent"]);
+    let metadata = json!({"name": "time-slicing", "namespace": "kube-public"});
+    apply(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})).unwrap();
+    let release = Release::apply("simulator.enabled=true,config.name=time-slicing,hostPID=false");
+    await_checks(&["config_map_elsewhere", "no_config", "no_host_pid"]);
+
+    set_profiles(json!({"any": sharing(2)}));
+    start_pods(&["unseen"]);
+    await_checks(&["no_host_pid"]);
+    eventually(true, || release.page("/metrics").contains(r#"time_source="none""#));
+    assert!(!release.page("/metrics").contains("gpuslice_container_memory_used_bytes"));
+}
+
+#[test]
+fn pending_and_failed_pods_are_found() {
+    let _release = Release::simulating("T4", "replicas=2,failRequestsGreaterThanOne=true");
+    await_checks(&[]);
+    apply(&pod("greedy", 2)).unwrap();
+    apply(&pod("too-large", 3)).unwrap();
+    await_checks(&["pods_failed", "pods_pending"]);
+}
+
+#[test]
+fn an_agent_that_cannot_start_is_explained_by_doctor_and_marked_by_top() {
+    let _release = Release::apply(
+        "replicas=2,env[0].name=GPUSLICE_MACHINE_ROOT,env[0].value=/var/lib/gpuslice/machine",
+    );
+    await_checks(&[]);
+    // With a GPU on its bus and the driver loaded, the agent no longer idles without NVML.
+    run(&format!(
+        "gpuslice sim --gpus T4 --dir {} -- true",
+        work().join("state/machine").display()
+    ));
+    run("kubectl delete pods -n kube-system --all");
+    await_checks(&["no_runtime"]);
+    assert!(run("kubectl gpuslice top --once").contains("UNREACHABLE"));
+}

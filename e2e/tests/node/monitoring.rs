@@ -1,0 +1,163 @@
+//! A real Prometheus, set up from the chart's objects as the Prometheus Operator would do it.
+
+use std::process::{Child, Command};
+
+use serde_json::{Value, json};
+
+use crate::cluster::*;
+
+struct Prometheus(Child);
+
+impl Prometheus {
+    fn start() -> Self {
+        let monitor = get("podmonitor gpuslice -n kube-system")["spec"].take();
+        let endpoint = &monitor["podMetricsEndpoints"][0];
+        // Debian's build has no Kubernetes discovery, so the target is looked up here.
+        let selector = monitor["selector"]["matchLabels"].as_object().unwrap().iter();
+        let selector: String =
+            selector.map(|(key, value)| format!("{key}={},", value.as_str().unwrap())).collect();
+        let pod =
+            get(&format!("pods -n kube-system -l {}", selector.trim_end_matches(',')))["items"][0]
+                .take();
+        let container = &pod["spec"]["containers"][0];
+        let port = container["ports"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|port| port["name"] == endpoint["port"])
+            .unwrap();
+        let target = json!({
+            "targets": [format!("{}:{}", pod["status"]["podIP"].as_str().unwrap(), port["containerPort"])],
+            "labels": {
+                "namespace": pod["metadata"]["namespace"],
+                "pod": pod["metadata"]["name"],
+                "container": container["name"],
+                "__meta_kubernetes_pod_node_name": pod["spec"]["nodeName"],
+            },
+        });
+        let rules = endpoint["relabelings"]
+            .to_string()
+            .replace("sourceLabels", "source_labels")
+            .replace("targetLabel", "target_label");
+        let config = json!({
+            "global": {"scrape_interval": endpoint["interval"], "evaluation_interval": "1s"},
+            "rule_files": ["rules.json"],
+            "scrape_configs": [{
+                "job_name": "gpuslice",
+                "honor_labels": endpoint["honorLabels"],
+                "static_configs": [target],
+                "relabel_configs": serde_json::from_str::<Value>(&rules).unwrap(),
+            }],
+        });
+        std::fs::write(
+            work().join("rules.json"),
+            get("prometheusrule gpuslice -n kube-system")["spec"].to_string(),
+        )
+        .unwrap();
+        std::fs::write(work().join("prometheus.json"), config.to_string()).unwrap();
+        let mut command = Command::new("prometheus");
+        command.args([
+            "--config.file=prometheus.json",
+            "--storage.tsdb.path=tsdb",
+            "--web.listen-address=127.0.0.1:9090",
+        ]);
+        Self(
+            command
+                .current_dir(work())
+                .stderr(std::fs::File::create(work().join("prometheus.log")).unwrap())
+                .spawn()
+                .unwrap(),
+        )
+    }
+
+    fn query(&self, expression: &str) -> Vec<Value> {
+        let output = Command::new("promtool")
+            .args(["query", "instant", "-o", "json", "http://127.0.0.1:9090", expression])
+            .output();
+        serde_json::from_slice(&output.unwrap().stdout).unwrap_or_default()
+    }
+}
+
+impl Drop for Prometheus {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+/// Just enough of the Operator's types for the API server to store them.
+fn define(kind: &str) {
+    let (plural, schema) = (
+        kind.to_lowercase() + "s",
+        json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}),
+    );
+    let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}});
+    let name = format!("{plural}.monitoring.coreos.com");
+    apply(&json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": name},
+        "spec": {"group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [version]},
+    }))
+    .unwrap();
+    eventually(true, || attempt(&format!("kubectl get {name}"), "").is_ok());
+}
+
+#[test]
+fn prometheus_keeps_the_tenants_labels_and_every_dashboard_query_has_data() {
+    ["PodMonitor", "PrometheusRule"].into_iter().for_each(define);
+    let values = "replicas=2,idleAfter=1s,monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.interval=1s";
+    let release = Release::simulating("A30", values);
+    let prometheus = Prometheus::start();
+    start_pods(&["busy", "idle"]);
+    release.put_on_gpu("busy", "main", 0, "1000 --busy 100");
+    release.exec("simctl xid 0 43");
+
+    let memory = format!(
+        r#"gpuslice_container_memory_used_bytes{{namespace="default", pod="busy", container="main", node="{NODE}"}} == 1000 * 2^20"#
+    );
+    for expression in [
+        memory.as_str(),
+        r#"DCGM_FI_DEV_FB_USED{pod=""} == 1000"#,
+        r#"ALERTS{alertname="GPUIdleHolder", pod="idle"}"#,
+    ] {
+        eventually((expression, 1), || (expression, prometheus.query(expression).len()));
+    }
+
+    let dashboard =
+        get("configmap gpuslice-dashboard -n kube-system")["data"]["gpuslice.json"].take();
+    let dashboard: Value = serde_json::from_str(dashboard.as_str().unwrap()).unwrap();
+    let panels = dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|panel| panel["targets"].as_array().unwrap());
+    let mut queries: Vec<String> =
+        panels.map(|target| target["expr"].as_str().unwrap().into()).collect();
+    for variable in dashboard["templating"]["list"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|it| it["type"] == "query")
+    {
+        let arguments = variable["query"]
+            .as_str()
+            .unwrap()
+            .trim_start_matches("label_values(")
+            .trim_end_matches(')');
+        queries.push(arguments.replace(", ", "{") + r#"!=""}"#);
+    }
+    assert!(queries.len() > 10);
+    for query in queries {
+        let query = query
+            .replace("$node", NODE)
+            .replace("$namespace", "default")
+            .replace("$__rate_interval", "1m");
+        eventually((&query, false), || (&query, prometheus.query(&query).is_empty()));
+    }
+
+    // dcgm-exporter's names break Prometheus's conventions, and are kept as they are on purpose.
+    let complaints =
+        attempt("promtool check metrics", &(release.page("/metrics") + "\n")).unwrap_err();
+    assert!(complaints.lines().all(|line| line.starts_with("DCGM_FI_DEV_")), "{complaints}");
+}

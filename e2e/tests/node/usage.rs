@@ -1,0 +1,113 @@
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::cluster::*;
+
+const MIB: u64 = 1 << 20;
+
+/// The first GPU's tenants or unallocated users, by `pod/container`.
+fn users(kind: &str, flags: &str) -> BTreeMap<String, Value> {
+    let top: Value =
+        serde_json::from_str(&run(&format!("kubectl gpuslice top -o json {flags}"))).unwrap();
+    let users = top["nodes"][0]["gpus"][0][kind].as_array().cloned().unwrap_or_default();
+    let name = |user: &Value| {
+        format!("{}/{}", user["pod"].as_str().unwrap(), user["container"].as_str().unwrap())
+    };
+    users.into_iter().map(|user| (name(&user), user)).collect()
+}
+
+fn memory(kind: &str) -> Value {
+    users(kind, "")
+        .into_iter()
+        .map(|(name, user)| (name, json!(user["memory_used_bytes"].as_u64())))
+        .collect()
+}
+
+fn container(name: &str, resource: &str, slots: u32) -> Value {
+    json!({"name": name, "image": "localhost/busybox:e2e", "resources": {"limits": {resource: slots}}})
+}
+
+fn start(name: &str, init: &[Value], containers: &[Value]) {
+    let mut pod = pod(name, 0);
+    (pod["spec"]["initContainers"], pod["spec"]["containers"]) = (json!(init), json!(containers));
+    apply(&pod).unwrap();
+}
+
+#[test]
+fn every_kind_of_container_gets_exactly_its_own_memory() {
+    const SHARED: &str = "nvidia.com/gpu.shared";
+    let release = Release::simulating("T4", "replicas=8,renameByDefault=true,idleAfter=5s");
+    eventually((8, 8), || slots(SHARED));
+    start(
+        "trio",
+        &[],
+        &[
+            container("one", SHARED, 2),
+            container("two", SHARED, 1),
+            container("sidecar", SHARED, 0),
+        ],
+    );
+    start("preparing", &[container("init", SHARED, 1)], &[container("main", SHARED, 0)]);
+    start("gatecrasher", &[], &[container("main", SHARED, 0)]);
+    release.put_on_gpu("trio", "one", 0, "1 --busy 100");
+    release.put_on_gpu("trio", "two", 0, "2 --graphics");
+    release.put_on_gpu("trio", "sidecar", 0, "4");
+    release.put_on_gpu("preparing", "init", 0, "8 --busy 50");
+    release.put_on_gpu("gatecrasher", "main", 0, "16");
+    release.exec("simctl process 0 1 32");
+    eventually(json!({"trio/one": MIB, "trio/two": 2 * MIB, "preparing/init": 8 * MIB}), || {
+        memory("tenants")
+    });
+    eventually(
+        json!({"/": 32 * MIB, "trio/sidecar": 4 * MIB, "gatecrasher/main": 16 * MIB}),
+        || memory("unallocated"),
+    );
+    assert_eq!(users("tenants", &format!("-n default --node {NODE}"))["trio/one"]["slots"], 2);
+    assert!(users("tenants", "-n other").is_empty());
+
+    let idle_events = || {
+        run("kubectl describe pod trio")
+            .lines()
+            .filter(|line| line.contains("GPUIdle") && line.contains("two"))
+            .count()
+    };
+    eventually(1, idle_events);
+    eventually(true, || users("tenants", "")["trio/two"]["idle_seconds"].as_f64() > Some(12.0));
+    assert_eq!(idle_events(), 1);
+
+    run("kubectl delete pods trio preparing");
+    eventually(json!({}), || memory("tenants"));
+}
+
+#[test]
+fn ten_minutes_of_gpu_time_match_the_simulators_record() {
+    let release = Release::simulating("T4", "replicas=4");
+    eventually((4, 4), || slots(GPU));
+    let loads = [("training", 90), ("inference", 40), ("light", 10), ("notebook", 0)];
+    start_pods(&loads.map(|(pod, _)| pod));
+    let pids =
+        loads.map(|(pod, busy)| release.put_on_gpu(pod, "main", 0, &format!("100 --busy {busy}")));
+    let record = || serde_json::from_str::<Value>(&release.exec("simctl record")).unwrap();
+    let now = || record()["unix_seconds"].as_f64().unwrap();
+    let (began, mut metered) = (now(), [0.0; 4]);
+    for minute in 1..=10 {
+        eventually(true, || now() >= began + 60.0 * f64::from(minute));
+        let tenants = users("tenants", "");
+        let next =
+            loads.map(|(pod, _)| tenants[&format!("{pod}/main")]["gpu_seconds"].as_f64().unwrap());
+        assert!(
+            next.iter().zip(metered).all(|(next, earlier)| *next >= earlier),
+            "{metered:?} then {next:?}"
+        );
+        metered = next;
+    }
+    let truth = record();
+    for ((pid, (pod, _)), metered) in pids.iter().zip(loads).zip(metered) {
+        let really = truth["gpu_seconds"][0][pid].as_f64().unwrap_or(0.0);
+        let points = 100.0 * (metered - really).abs() / 600.0;
+        println!("{pod}: metered {metered:.1} s, really {really:.1} s, off by {points:.2} points");
+        assert!(points < 5.0);
+    }
+    assert_eq!(metered[3], 0.0);
+}
