@@ -19,7 +19,11 @@ tests:
       - {series: 'gpuslice_container_idle_seconds{instance="a",namespace="n",pod="idle",gpu="0"}', values: 0+60x20}
       - {series: 'gpuslice_container_idle_seconds{instance="a",namespace="n",pod="half",gpu="0"}', values: 0+60x20}
       - {series: 'gpuslice_container_idle_seconds{instance="a",namespace="n",pod="half",gpu="1"}', values: 0x20}
-      - {series: 'gpuslice_unallocated_memory_used_bytes{node="a",gpu="0"}', values: 0x20}
+      - {series: 'gpuslice_unallocated_memory_used_bytes{node="a",gpu="0"}', values: 4194304x20}
+      - {series: 'gpuslice_ready{instance="a",node="a"}', values: 0x20}
+      - {series: 'gpuslice_ready{instance="b",node="b"}', values: 1 1 stale}
+      - {series: 'up{instance="b",node="b"}', values: 1 1 0x18}
+      - {series: 'up{instance="unrelated"}', values: 0x20}
       - {series: 'gpuslice_unallocated_memory_used_bytes{node="a",gpu="1",namespace="n",pod="p"}', values: 5x20}
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
@@ -33,6 +37,17 @@ tests:
             exp_annotations:
               summary: A GPU of a is out of service.
               description: "`gpuslice doctor` names the fault and how to clear it."
+      - alertname: GPUSliceAgentNotReady
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, node: a}
+            exp_annotations:
+              summary: The agent on a is down or not ready.
+              description: New GPU pods may not start there. `gpuslice doctor` says why.
+          - exp_labels: {severity: critical, instance: b, node: b}
+            exp_annotations:
+              summary: The agent on b is down or not ready.
+              description: New GPU pods may not start there. `gpuslice doctor` says why.
       - alertname: GPUSliceConfigRefused
         eval_time: 15m
         exp_alerts:

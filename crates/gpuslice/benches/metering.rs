@@ -114,14 +114,15 @@ async fn measure(folder: &Path, per_gpu: u32) -> Result<Cost> {
     }
     let core_percent = 100.0 * (cpu_seconds(&process)? - before) / began.elapsed().as_secs_f64();
 
-    // With the driver hung, a scrape that made an NVML call would never return.
-    machine.change(Change::Hang)?;
     let timed = |_| {
         let began = Instant::now();
         scrape().map(|_| began.elapsed())
     };
     let mut times = (0..SCRAPES_TIMED).map(timed).collect::<Result<Vec<_>>>()?;
     times.sort();
+    // With the driver hung, a scrape that made an NVML call would never return.
+    machine.change(Change::Hang)?;
+    scrape()?;
     let status = std::fs::read_to_string(format!("{process}/status"))?;
     let resident = status
         .lines()

@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: A GPU of {{ $labels.node }} is out of service.
           description: "`gpuslice doctor` names the fault and how to clear it."
+      - alert: GPUSliceAgentNotReady
+        expr: gpuslice_ready == 0 or (up == 0 and on (job, instance) last_over_time(gpuslice_ready[1h]))
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: The agent on {{ $labels.node }} is down or not ready.
+          description: New GPU pods may not start there. `gpuslice doctor` says why.
       - alert: GPUSliceConfigRefused
         expr: gpuslice_config_refused == 1
         for: 5m
@@ -33,7 +40,8 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} has held GPU slots without work for {{ $value | humanizeDuration }}."
           description: Stopping it frees its slots and memory for others.
       - alert: GPUUnallocatedUse
-        expr: gpuslice_unallocated_memory_used_bytes > 0
+        # A display server on the host holds a little for good.
+        expr: gpuslice_unallocated_memory_used_bytes{pod!=""} > 0 or gpuslice_unallocated_memory_used_bytes > 256 * 2^20
         for: 10m
         labels: {severity: warning}
         annotations:

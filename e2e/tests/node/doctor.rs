@@ -50,7 +50,7 @@ fn an_agent_that_cannot_start_is_explained_by_doctor_and_marked_by_top() {
     let _release = Release::apply(
         "replicas=2,env[0].name=GPUSLICE_MACHINE_ROOT,env[0].value=/var/lib/gpuslice/machine",
     );
-    await_checks(&[]);
+    await_checks(&["no_gpus"]);
     // With a GPU on its bus and the driver loaded, the agent no longer idles without NVML.
     run(&format!(
         "gpuslice sim --gpus T4 --dir {} -- true",

@@ -107,7 +107,7 @@ fn ten_minutes_of_gpu_time_match_the_simulators_record() {
         let really = truth["gpu_seconds"][0][pid].as_f64().unwrap_or(0.0);
         let points = 100.0 * (metered - really).abs() / 600.0;
         println!("{pod}: metered {metered:.1} s, really {really:.1} s, off by {points:.2} points");
-        assert!(points < 5.0);
+        assert!(points < 5.0 && metered >= really / 2.0);
     }
     assert_eq!(metered[3], 0.0);
 }

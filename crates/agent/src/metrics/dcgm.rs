@@ -29,7 +29,7 @@ const READINGS: [Reading; 16] = [
     ("DCGM_FI_DEV_UNCORRECTABLE_REMAPPED_ROWS", Counter, "Rows remapped after uncorrectable errors.", |it| it.uncorrectable_remapped_rows),
 ];
 
-pub fn write(page: &mut Page, usage: &Usage) {
+pub fn write(page: &mut Page, usage: &Usage, is_watching_xids: bool) {
     let gpus: Vec<_> = usage.gpus.iter().map(|gpu| (labels(usage, gpu), gpu)).collect();
     for (name, kind, help, read) in READINGS {
         page.family(name, kind, help);
@@ -40,7 +40,9 @@ pub fn write(page: &mut Page, usage: &Usage) {
         page.sample(labels, gpu.readings.power_milliwatts.map(|it| it as f64 / 1000.0))
     });
     page.family("DCGM_FI_DEV_XID_ERRORS", Gauge, "The last XID since the agent started, or 0.");
-    gpus.iter().for_each(|(labels, gpu)| page.sample(labels, Some(gpu.last_xid.unwrap_or(0))));
+    gpus.iter().for_each(|(labels, gpu)| {
+        page.sample(labels, gpu.last_xid.or(is_watching_xids.then_some(0)))
+    });
 }
 
 fn labels(usage: &Usage, gpu: &GpuUsage) -> Labels {

@@ -44,7 +44,7 @@ pub fn render(overview: &Overview, usage: &Usage, with_dcgm_names: bool) -> Stri
     write_gpus(&mut page, usage, &overview.status.gpus);
     write_agent(&mut page, overview);
     if with_dcgm_names {
-        dcgm::write(&mut page, usage);
+        dcgm::write(&mut page, usage, overview.driver == "watching");
     }
     page.text
 }

@@ -180,11 +180,11 @@ impl Monitor {
     ) -> Phase {
         let probe_at = Instant::now() + PROBE_INTERVAL;
         while Instant::now() < probe_at {
-            if Instant::now() >= sampler.due {
-                self.inbox.send(Input::Sampled(sampler.sample(nvml, roll)));
+            if let Some(samples) = sampler.poll(nvml, roll) {
+                self.inbox.send(Input::Sampled(samples));
             }
             let began = Instant::now();
-            let patience = EVENT_WAIT.min(sampler.due.saturating_duration_since(began));
+            let patience = EVENT_WAIT.min(sampler.rest());
             let rest = match xids.wait(patience) {
                 Seen::Xid { uuid, xid } => {
                     self.report(Report::Xid { uuid, xid });

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use gpuslice_core::usage::origin::Origin;
 use gpuslice_core::usage::sampling::{Cursor, GpuSample, ProcessSample, Readings, Work};
 
 use super::ffi::Nvml;
@@ -14,11 +15,15 @@ use crate::processes::Processes;
 const INTERVAL: Duration = Duration::from_millis(900);
 /// Some sensors take the driver milliseconds to read.
 const SENSOR_INTERVAL: Duration = Duration::from_secs(5);
+/// After work by a process that was never seen, its GPU's list is read this often, for this long.
+const PEEK_INTERVAL: Duration = Duration::from_millis(50);
+const PEEK_FOR: Duration = Duration::from_secs(60);
 
 struct Followed {
     cursor: Cursor,
     sensors: Readings,
     sensors_due: Instant,
+    peek_until: Option<Instant>,
     memory: BTreeMap<u32, Option<u64>>,
 }
 
@@ -27,7 +32,7 @@ pub struct Sampler {
     processes: Option<Processes>,
     gpus: HashMap<String, Followed>,
     clock: Instant,
-    pub due: Instant,
+    due: Instant,
 }
 
 fn wall_clock() -> u64 {
@@ -40,10 +45,42 @@ impl Sampler {
         Self { processes, gpus: HashMap::new(), clock: Instant::now(), due: Instant::now() }
     }
 
-    pub fn sample(&mut self, nvml: &Nvml, roll: &Roll) -> Vec<GpuSample> {
+    /// How long until [`Self::poll`] has something to do.
+    pub fn rest(&self) -> Duration {
+        let rest = self.due.saturating_duration_since(Instant::now());
+        if self.gpus.values().any(|gpu| gpu.peek_until.is_some()) {
+            rest.min(PEEK_INTERVAL)
+        } else {
+            rest
+        }
+    }
+
+    /// Gives samples when they are due.
+    pub fn poll(&mut self, nvml: &Nvml, roll: &Roll) -> Option<Vec<GpuSample>> {
+        if Instant::now() < self.due {
+            self.peek(nvml, roll);
+            return None;
+        }
         self.due = Instant::now() + INTERVAL;
         self.processes.iter_mut().for_each(Processes::begin_round);
-        roll.present.iter().map(|gpu| self.sample_one(nvml, gpu)).collect()
+        self.gpus
+            .values_mut()
+            .for_each(|gpu| _ = gpu.peek_until.take_if(|until| *until < Instant::now()));
+        Some(roll.present.iter().map(|gpu| self.sample_one(nvml, gpu)).collect())
+    }
+
+    /// Learns where new processes belong, in case they end before the next sample.
+    fn peek(&mut self, nvml: &Nvml, roll: &Roll) {
+        let Some(processes) = &mut self.processes else { return };
+        for gpu in &roll.present {
+            let Some(followed) = self.gpus.get(&gpu.uuid).filter(|it| it.peek_until.is_some())
+            else {
+                continue;
+            };
+            let pids = nvml.processes(gpu.device).into_iter().flatten().map(|(pid, _)| pid);
+            pids.filter(|pid| !followed.memory.contains_key(pid))
+                .for_each(|pid| _ = processes.origin(pid));
+        }
     }
 
     fn sample_one(&mut self, nvml: &Nvml, Present { device, uuid, .. }: &Present) -> GpuSample {
@@ -51,6 +88,7 @@ impl Sampler {
             cursor: Cursor::new(wall_clock(), self.clock.elapsed()),
             sensors: Readings::default(),
             sensors_due: Instant::now(),
+            peek_until: None,
             memory: BTreeMap::new(),
         });
         if Instant::now() >= followed.sensors_due {
@@ -96,6 +134,12 @@ impl Sampler {
             } else {
                 processes.origin(pid)
             };
+            // Kept up while brief processes go on, whether or not peeking has caught them.
+            if origin == Origin::Unknown
+                || (followed.peek_until.is_some() && !followed.memory.contains_key(&pid))
+            {
+                followed.peek_until = Some(Instant::now() + PEEK_FOR);
+            }
             sample.processes.push(ProcessSample {
                 origin,
                 is_running: false,

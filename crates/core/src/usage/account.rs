@@ -76,11 +76,11 @@ pub struct Account {
     pub idle_since: Duration,
     pub idleness_announced: bool,
     pub pod_uid: Option<String>,
+    /// Set while its processes cannot be told from a sibling container's, and until one can.
+    pub is_confused: bool,
     /// The rest is as of the latest sample.
     pub processes: u32,
     pub memory_bytes: Option<u64>,
-    /// False if its processes could not be told from another container's.
-    pub is_traceable: bool,
 }
 
 impl Account {
@@ -94,12 +94,18 @@ impl Account {
             pod_uid: None,
             processes: 0,
             memory_bytes: Some(0),
-            is_traceable: true,
+            is_confused: false,
         }
     }
 
     pub fn begin_sample(&mut self) {
-        (self.processes, self.memory_bytes, self.is_traceable) = (0, Some(0), true);
+        (self.processes, self.memory_bytes) = (0, Some(0));
+    }
+
+    /// A new pod of the same name keeps only the counter, which must not go down.
+    pub fn pass_to(&mut self, pod_uid: Option<String>, now: Duration) {
+        let seconds = Seconds { total: self.seconds.total, ..Seconds::default() };
+        *self = Self { seconds, pod_uid, seen_at: self.seen_at, ..Self::new(now) };
     }
 
     pub fn add_process(&mut self, memory_bytes: Option<u64>, now: Duration) {

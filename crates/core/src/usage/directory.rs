@@ -3,7 +3,7 @@
 //! A cgroup gives a pod's UID and a container's ID; PodResources gives names. The checkpoint ties
 //! UIDs to names through the slots, and the API server, where there is one, ties IDs to names.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::holders::{Assignment, Container, Observation};
 use crate::slots::Slot;
@@ -33,7 +33,7 @@ pub struct Holding {
     pub slots: u32,
     /// None if no record ties the name to a UID, so that its processes cannot be found.
     pub pod_uid: Option<String>,
-    /// False for an init container that is not known to be running.
+    /// False for an init container that has passed its slots on, or whose pod is not known to run.
     pub is_current: bool,
 }
 
@@ -42,7 +42,7 @@ pub enum Owner {
     Tenant(Container),
     /// Holds no slot of this GPU. Parts of the name that are not known are empty.
     Stray(Container),
-    /// One of these holders, in the same pod.
+    /// One of these holders, which share a pod; empty if not even that is known.
     OneOf(Vec<Container>),
 }
 
@@ -56,6 +56,8 @@ pub struct Directory {
     is_outdated: bool,
     /// Namespace and name, by UID.
     names: HashMap<String, (String, String)>,
+    /// The UIDs of pods that hold slots, but whose names no record gives.
+    nameless_holders: HashSet<String>,
     /// By GPU.
     holdings: BTreeMap<String, BTreeMap<Container, Holding>>,
 }
@@ -106,6 +108,9 @@ impl Directory {
         if std::mem::take(&mut self.is_outdated) {
             let uids = self.learn_names();
             self.holdings = self.gather_holdings(&uids);
+            let holders = self.assignments.iter().map(|assignment| &assignment.pod_uid);
+            self.nameless_holders =
+                holders.filter(|uid| !self.names.contains_key(*uid)).cloned().collect();
         }
     }
 
@@ -162,14 +167,13 @@ impl Directory {
         for Assignment { slot, pod_uid, container } in &self.assignments {
             let Some(holder) = self.name(pod_uid, container) else { continue };
             if self.listed.get(slot) != Some(&holder) {
-                let mut containers =
-                    self.pods.get(pod_uid).into_iter().flat_map(|pod| &pod.containers);
-                add(
-                    slot,
-                    holder,
-                    Some(pod_uid),
-                    containers.any(|it| it.name == *container && it.is_running),
-                );
+                let containers = self.pods.get(pod_uid).into_iter().flat_map(|pod| &pod.containers);
+                // A slot that no later container took over stays with the pod for its whole life.
+                let is_kept = !self.listed.contains_key(slot);
+                let is_current = containers
+                    .filter(|it| it.is_running)
+                    .any(|it| is_kept || it.name == *container);
+                add(slot, holder, Some(pod_uid), is_current);
             }
         }
         holdings
@@ -192,6 +196,9 @@ impl Directory {
     /// The best answer, and whether it is sure. The records of a container that has just started
     /// come a second or two after its first process does.
     pub fn owner(&self, gpu: &str, uid: &str, container_id: Option<&str>) -> (Owner, bool) {
+        if self.nameless_holders.contains(uid) {
+            return (Owner::OneOf(Vec::new()), false);
+        }
         let Some(unnamed) = self.name(uid, "") else {
             return (Owner::Stray(Container::default()), false);
         };

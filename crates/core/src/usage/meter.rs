@@ -65,7 +65,7 @@ impl Meter {
                 gpu.tenants.iter_mut().filter(|(_, it)| Some(it.seen_at) == gpu.sampled_at)
             {
                 let is_idle = is_timed
-                    && account.is_traceable
+                    && !account.is_confused
                     && now.saturating_sub(account.idle_since) >= limit;
                 by_container.entry(container).or_default().push((account, is_idle));
             }
@@ -117,7 +117,9 @@ impl GpuMeter {
                 gpu_seconds: Some(seconds.take()?),
             })
         }));
+        let mut unexplained_work = false;
         for process in processes {
+            unexplained_work |= process.origin == Origin::Unknown && process.gpu_seconds.is_some();
             let owner = match &process.origin {
                 Origin::Unknown if !process.is_running => Owner::OneOf(Vec::new()),
                 Origin::Unknown | Origin::Host => Owner::Stray(Container::default()),
@@ -135,6 +137,7 @@ impl GpuMeter {
                                     .chain(&process.gpu_seconds)
                                     .copied()
                                     .reduce(|a, b| a + b);
+                                self.forget_memory(owner);
                                 continue;
                             }
                             owner
@@ -144,6 +147,22 @@ impl GpuMeter {
             };
             self.charge(owner, &process, now);
         }
+        // A container that has no process to show may have done that work.
+        let is_suspect =
+            |it: &&mut Account| it.is_confused || (unexplained_work && it.processes == 0);
+        self.tenants.values_mut().filter(is_suspect).for_each(|account| account.idle_since = now);
+    }
+
+    /// While a process is held back, its likely owners' memory is not known.
+    fn forget_memory(&mut self, owner: Owner) {
+        let likely = match owner {
+            Owner::Tenant(container) => vec![container],
+            Owner::OneOf(containers) => containers,
+            Owner::Stray(_) => Vec::new(),
+        };
+        likely
+            .into_iter()
+            .for_each(|it| _ = self.tenants.entry(it).and_modify(|it| it.memory_bytes = None));
     }
 
     fn open_accounts(&mut self, uuid: &str, directory: &Directory, now: Duration) {
@@ -159,17 +178,15 @@ impl GpuMeter {
                 Some(account) => account,
                 None => self.tenants.entry(container.clone()).or_insert(Account::new(now)),
             };
-            let is_new_pod = account.pod_uid != holding.pod_uid;
-            if is_new_pod {
-                (account.pod_uid, account.idleness_announced) = (holding.pod_uid.clone(), false);
+            if account.pod_uid != holding.pod_uid {
+                account.pass_to(holding.pod_uid.clone(), now);
             }
-            if is_new_pod || !was_watching || !holding.is_current {
+            if !was_watching || !holding.is_current {
                 account.idle_since = now;
             }
             if holding.is_current {
                 account.seen_at = now;
             }
-            account.is_traceable = holding.pod_uid.is_some();
         }
     }
 
@@ -180,14 +197,13 @@ impl GpuMeter {
             Owner::OneOf(candidates) => {
                 self.unattributed_seconds += process.gpu_seconds.unwrap_or(0.0);
                 for candidate in candidates {
-                    self.tenants
-                        .entry(candidate)
-                        .and_modify(|it| (it.is_traceable, it.idle_since) = (false, now));
+                    self.tenants.entry(candidate).and_modify(|it| it.is_confused = true);
                 }
                 return;
             }
         };
         let account = account.or_insert_with(|| Account::new(now));
+        account.is_confused = false;
         if process.is_running {
             account.add_process(process.memory_bytes, now);
         }

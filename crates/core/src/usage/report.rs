@@ -86,7 +86,7 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
     let (is_counted, is_timed) = (metered.timed_at.is_some(), is_fresh(metered.timed_at));
     let is_listed = metered.lists_processes && is_fresh(metered.sampled_at);
     let used = |name: &Container, account: Option<&Account>| {
-        let account = account.filter(|account| account.is_traceable);
+        let account = account.filter(|account| !account.is_confused);
         let (timed, listed) = (account.filter(|_| is_timed), account.filter(|_| is_listed));
         ContainerUsage {
             name: name.clone(),
@@ -110,6 +110,8 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
         .filter(|_| replicas > 0 && plan.is_some_and(|plan| plan.config.reports_memory_budgets));
     let tenants = meter.directory.holdings(&gpu.uuid).filter_map(|(name, holding)| {
         let account = metered.tenants.get(name);
+        let account =
+            account.filter(|it| holding.pod_uid.is_some() && it.pod_uid == holding.pod_uid);
         (holding.is_current || account.is_some_and(|account| account.processes > 0)).then(|| {
             ContainerUsage {
                 resource: Some(holding.resource.clone()),

@@ -189,7 +189,10 @@ fn two_containers_of_a_pod_are_told_apart_or_else_unknown() {
     let mut rig = Rig::new();
     rig.kubelet(&[("a/one", "G0::0"), ("a/two", "G0::1")], true);
     let processes = [process("a/one", 1, 0.25), process("a/two", 2, 0.5)];
-    rig.run(4, [&processes, &[]]);
+    rig.run(1, [&processes, &[]]);
+    assert_eq!(rig.gpu(0).tenants[0].memory_used_bytes, None);
+    rig.run(3, [&processes, &[]]);
+    rig.run(1, [&[], &[]]);
     assert_eq!(figures(&rig.gpu(0).tenants), ["a/one 1 ? ?", "a/two 1 ? ?"]);
     rig.api("a", &[("one", true), ("two", true)]);
     rig.run(2, [&processes, &[]]);
@@ -197,7 +200,7 @@ fn two_containers_of_a_pod_are_told_apart_or_else_unknown() {
 }
 
 #[test]
-fn an_init_container_is_a_tenant_while_it_runs() {
+fn an_init_container_is_a_tenant_until_it_passes_its_slot_on() {
     let mut rig = Rig::new();
     rig.kubelet(&[("a/init", "G0::0")], true);
     rig.api("a", &[("init", true), ("main", false)]);
@@ -205,7 +208,10 @@ fn an_init_container_is_a_tenant_while_it_runs() {
     assert_eq!(figures(&rig.gpu(0).tenants), ["a/init 1 7 2"]);
     rig.api("a", &[("init", false), ("main", true)]);
     rig.run(1, [&[], &[]]);
-    assert!(rig.gpu(0).tenants.is_empty());
+    assert_eq!(figures(&rig.gpu(0).tenants), ["a/init 1 0 2"]);
+    rig.kubelet(&[("a/init", "G0::0"), ("a/main", "G0::0")], true);
+    rig.run(1, [&[], &[]]);
+    assert_eq!(figures(&rig.gpu(0).tenants), ["a/main 1 0 0"]);
 }
 
 #[test]
@@ -261,4 +267,42 @@ fn an_idle_container_gets_one_notice_a_spell_while_its_neighbour_works() {
     assert!(
         notice.message.contains("3 MiB") && notice.pod.is_some_and(|pod| pod.uid == "uid-idle")
     );
+}
+
+#[test]
+fn a_holder_without_a_name_is_not_called_unallocated() {
+    let mut rig = Rig::new();
+    rig.kubelet(&[("a/main", "G0::0")], false);
+    rig.run(4, [&[process("a/main", 1, 1.0)], &[]]);
+    let gpu = rig.gpu(0);
+    assert_eq!(
+        (figures(&gpu.unallocated), gpu.unattributed_seconds),
+        (vec!["/ 0 0 0".into()], Some(4.0))
+    );
+}
+
+#[test]
+fn work_of_unknown_origin_keeps_containers_without_a_process_from_being_called_idle() {
+    let mut rig = Rig::new();
+    rig.kubelet(&[("brief/main", "G0::0"), ("idle/main", "G0::1")], true);
+    rig.run(5, [&[process("gone", 0, 0.5), process("idle/main", 1, 0.0)], &[]]);
+    assert_eq!(
+        Vec::from_iter(rig.gpu(0).tenants.iter().map(|it| it.idle_seconds)),
+        [Some(0.0), Some(4.0)]
+    );
+}
+
+#[test]
+fn a_new_pod_of_the_same_name_keeps_the_counter_but_not_the_share() {
+    let mut rig = Rig::new();
+    rig.kubelet(&[("a/main", "G0::0")], true);
+    rig.run(3, [&[process("a/main", 1, 1.0)], &[]]);
+    let slot = Slot::parse("nvidia.com/gpu.shared", "G0::0");
+    let listed = Some([(slot.clone(), rig.gpu(0).tenants[0].name.clone())].into());
+    let checkpointed =
+        Some(vec![Assignment { slot, pod_uid: "new".into(), container: "main".into() }]);
+    rig.meter.directory.observe(&Observation { began_at: rig.now, listed, checkpointed });
+    rig.run(1, [&[], &[]]);
+    let tenant = rig.gpu(0).tenants.remove(0);
+    assert_eq!((tenant.gpu_seconds, tenant.share), (Some(3.0), Some(0.0)));
 }

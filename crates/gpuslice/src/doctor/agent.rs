@@ -9,6 +9,13 @@ const RESET: &str = "Reboot the node, or run `gpuslice driver release`, reset th
                      and `gpuslice clear-fault GPU` in the agent's pod.";
 
 pub fn of_status(status: &Value) -> Vec<Finding> {
+    if !status["ready"].is_boolean() {
+        return vec![Finding::problem(
+            "no_agent",
+            "what answers is not a gpuslice agent",
+            "Check the address and port.",
+        )];
+    }
     if text(status, "/driver") == "no_gpus" {
         return Vec::new();
     }
@@ -214,17 +221,23 @@ pub fn of_silent_pod(pod: &Value, cause: &str) -> Finding {
             if !class.is_empty() && state["waiting"]["reason"] == "ContainerCreating" =>
         {
             Finding::problem(
-                "no_runtime",
+                "no_agent",
+                "the agent's container is not created yet",
                 format!(
-                    "the agent's container is not created; the node may lack the runtime `{class}`"
-                ),
-                format!(
-                    "See `{describe}`. Install the NVIDIA Container Toolkit, or keep the agent off the node with nodeSelector."
+                    "If it lasts, see `{describe}`. A node without the runtime `{class}` needs the NVIDIA Container Toolkit, or leaving out with nodeSelector."
                 ),
             )
         }
         (state, _) => of_nvml(&last_words).unwrap_or_else(|| {
-            let said = last_words.lines().last().unwrap_or(text(state, "/waiting/reason"));
+            let reasons = [
+                last_words.lines().last().unwrap_or_default(),
+                text(state, "/waiting/reason"),
+                text(pod, "/status/conditions/0/message"),
+            ];
+            let said = reasons
+                .into_iter()
+                .find(|reason| !reason.is_empty())
+                .unwrap_or("its pod has not started");
             Finding::problem(
                 "no_agent",
                 format!("the agent is not running: {said}"),
@@ -246,7 +259,6 @@ mod tests {
             of_silent_pod(&json!({"spec": {"runtimeClassName": class}, "status": {"containerStatuses": [container]}}), "").check
         };
         let waiting = |reason: &str| json!({"state": {"waiting": {"reason": reason}}});
-        assert_eq!(check("nvidia", waiting("ContainerCreating")), "no_runtime");
         assert_eq!(check("nvidia", waiting("ImagePullBackOff")), "no_agent");
         assert_eq!(check("", json!({"state": {"running": {}}})), "unreachable");
         let crashed = json!({"lastState": {"terminated": {"message": "{}\nerror: NVML cannot start: Driver Not Loaded. Check"}}});

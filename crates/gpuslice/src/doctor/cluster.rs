@@ -2,19 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpuslice_config::RESOURCE_PREFIX;
 use serde_json::Value;
 
-use super::Finding;
+use super::{Finding, pods};
 use crate::fleet::{Reply, items, text};
-
-const PODS_NAMED: usize = 3;
 
 #[derive(Default)]
 pub struct Evidence {
     pub nodes: Vec<Value>,
     pub daemon_sets: Vec<Value>,
     pub pods: Vec<Value>,
+    /// The agents were asked on this node alone. `nodes` has them all regardless.
+    pub only_node: Option<String>,
     /// The namespaces that have a ConfigMap of each name that an agent mounts, if they can be listed.
     pub config_maps: BTreeMap<String, Option<Vec<String>>>,
 }
@@ -28,17 +27,59 @@ pub fn config_map(agent: &Value) -> Option<&str> {
 }
 
 pub fn of_cluster(agents: &[Reply<Value>], evidence: &Evidence) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    if agents.is_empty() {
-        let fix = "Install the chart. If it is installed, check its DaemonSet's Events, nodeSelector, tolerations and runtimeClassName.";
-        findings.push(Finding::problem("no_agent", "no gpuslice agent has a pod", fix));
-    }
+    let mut findings = Vec::from_iter(missing_agents(agents, evidence));
     findings.extend(misplaced_config_maps(agents, evidence));
     findings.extend(evidence.daemon_sets.iter().filter_map(other_plugin));
     findings.extend(agents.iter().flat_map(|agent| wrong_capacity(agent, &evidence.nodes)));
-    findings.extend(stuck_pods(evidence));
-    findings.extend(pods_without_runtime(agents, &evidence.pods));
+    findings.extend(pods::stuck(evidence));
+    findings.extend(pods::without_runtime(agents, &evidence.pods));
     findings
+}
+
+/// By what the GPU Operator, Node Feature Discovery, a cloud or an earlier agent has put on it.
+fn seems_to_have_gpus(node: &Value) -> bool {
+    let mut labels = node["metadata"]["labels"].as_object().into_iter().flatten();
+    labels.any(|(key, value)| {
+        key == "nvidia.com/gpu.count"
+            || (value == "true"
+                && (key == "nvidia.com/gpu.present" || key.ends_with("10de.present")))
+    }) || items(node, "/spec/taints").iter().any(|taint| taint["key"] == "nvidia.com/gpu")
+}
+
+fn missing_agents(
+    agents: &[Reply<Value>],
+    Evidence { nodes, only_node, .. }: &Evidence,
+) -> Option<Finding> {
+    const FIX: &str = "If the chart is installed, check its DaemonSet's Events, nodeSelector, tolerations and runtimeClassName.";
+    let name = |node: &Value| text(node, "/metadata/name").to_owned();
+    let in_scope: Vec<_> = nodes
+        .iter()
+        .filter(|node| only_node.as_ref().is_none_or(|only| *only == name(node)))
+        .collect();
+    let with_gpus = in_scope.iter().filter(|node| seems_to_have_gpus(node)).map(|node| name(node));
+    let unserved: Vec<_> =
+        with_gpus.filter(|node| agents.iter().all(|agent| agent.place != *node)).collect();
+    let idles = |agent: &Reply<Value>| {
+        agent.answer.as_ref().is_ok_and(|status| status["driver"] == "no_gpus")
+    };
+    match only_node {
+        Some(only) if in_scope.is_empty() && !nodes.is_empty() => Some(Finding::problem(
+            "no_agent",
+            format!("there is no node {only}"),
+            "See `kubectl get nodes`.",
+        )),
+        _ if agents.is_empty() => {
+            Some(Finding::problem("no_agent", "no gpuslice agent has a pod", FIX))
+        }
+        _ if !unserved.is_empty() => Some(Finding {
+            nodes: unserved,
+            ..Finding::problem("no_agent", "a GPU node has no agent", FIX)
+        }),
+        _ if agents.iter().all(idles) => {
+            Some(Finding::problem("no_gpus", "no agent has an NVIDIA GPU on its node", FIX))
+        }
+        _ => None,
+    }
 }
 
 fn misplaced_config_maps(agents: &[Reply<Value>], evidence: &Evidence) -> Vec<Finding> {
@@ -115,112 +156,8 @@ fn wrong_capacity(agent: &Reply<Value>, nodes: &[Value]) -> Vec<Finding> {
     status["resources"].as_object().into_iter().flatten().filter_map(finding).collect()
 }
 
-fn full_name(object: &Value) -> String {
+pub fn full_name(object: &Value) -> String {
     format!("{}/{}", text(object, "/metadata/namespace"), text(object, "/metadata/name"))
-}
-
-fn gpu_resources(pod: &Value) -> impl Iterator<Item = &str> {
-    let containers =
-        items(pod, "/spec/containers").iter().chain(items(pod, "/spec/initContainers"));
-    let limits =
-        containers.filter_map(|container| container["resources"]["limits"].as_object()).flatten();
-    limits
-        .filter(|(name, count)| name.starts_with(RESOURCE_PREFIX) && *count != "0")
-        .map(|(name, _)| name.as_str())
-}
-
-fn some_of(pods: &[&Value]) -> String {
-    let named: Vec<_> = pods.iter().take(PODS_NAMED).map(|pod| full_name(pod)).collect();
-    let more = pods.len().checked_sub(PODS_NAMED).filter(|more| *more > 0);
-    named.join(", ") + &more.map(|more| format!(" and {more} more")).unwrap_or_default()
-}
-
-fn stuck_pods(evidence: &Evidence) -> Vec<Finding> {
-    let capacities =
-        evidence.nodes.iter().filter_map(|node| node["status"]["capacity"].as_object()).flatten();
-    let offered: BTreeSet<&str> = capacities
-        .filter(|(name, count)| name.starts_with(RESOURCE_PREFIX) && *count != "0")
-        .map(|(name, _)| name.as_str())
-        .collect();
-    let (mut pending, mut failed) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
-    for pod in &evidence.pods {
-        let Some(resource) = gpu_resources(pod).next() else { continue };
-        let unschedulable =
-            items(pod, "/status/conditions").iter().find(|it| it["reason"] == "Unschedulable");
-        if let Some(condition) = unschedulable {
-            pending
-                .entry((resource, text(condition, "/message").contains(resource)))
-                .or_default()
-                .push(pod);
-        } else if pod["status"]["reason"] == "UnexpectedAdmissionError"
-            || text(pod, "/status/reason").starts_with("OutOfnvidia")
-        {
-            failed
-                .entry(text(pod, "/status/message").contains("maximum request size"))
-                .or_default()
-                .push(pod);
-        }
-    }
-    let pending = pending.into_iter().map(|((resource, lacks_slots), pods)| {
-        let (why, fix) = if !evidence.nodes.is_empty() && !offered.contains(resource) {
-            let others = if offered.is_empty() {
-                "nothing".into()
-            } else {
-                Vec::from_iter(offered.iter().copied()).join(", ")
-            };
-            (
-                format!("no node offers {resource}"),
-                format!(
-                    "The nodes offer {others}. Change the pods' limits, or the config's names."
-                ),
-            )
-        } else if lacks_slots {
-            (
-                format!("too few {resource} are free"),
-                "Raise `replicas`, or free the idle holders that `gpuslice top --sort idle` shows."
-                    .into(),
-            )
-        } else {
-            (
-                "not for want of slots".into(),
-                "See `kubectl describe pod` for the scheduler's reason.".into(),
-            )
-        };
-        Finding::problem("pods_pending", format!("pending, {why}: {}", some_of(&pods)), fix)
-    });
-    let failed = failed.into_iter().map(|(asked_for_several, pods)| {
-        let (why, fix) = match asked_for_several {
-            true => ("they ask for more than one slot", "Ask for 1, or turn off failRequestsGreaterThanOne. The chart's admissionPolicy refuses them sooner."),
-            false => (text(pods[0], "/status/message"), "They came while the agent was down or their slot was out of service. Delete them and create them again."),
-        };
-        Finding::problem("pods_failed", format!("failed at admission ({why}): {}", some_of(&pods)), fix)
-    });
-    pending.chain(failed).collect()
-}
-
-/// If the agent needs a runtime class to see the GPUs, so do the pods.
-fn pods_without_runtime(agents: &[Reply<Value>], pods: &[Value]) -> Option<Finding> {
-    let class = agents
-        .iter()
-        .map(|agent| text(&agent.pod, "/spec/runtimeClassName"))
-        .find(|class| !class.is_empty())?;
-    let lacks_it = |pod: &&Value| {
-        gpu_resources(pod).next().is_some() && text(pod, "/spec/runtimeClassName").is_empty()
-    };
-    let pods: Vec<_> = pods.iter().filter(lacks_it).collect();
-    (!pods.is_empty()).then(|| {
-        let message = format!(
-            "the agent uses the runtime class `{class}`, and these GPU pods use none: {}",
-            some_of(&pods)
-        );
-        Finding::warning(
-            "no_runtime",
-            message,
-            format!(
-                "Unless that runtime is the nodes' default, give them `runtimeClassName: {class}`."
-            ),
-        )
-    })
 }
 
 #[cfg(test)]
@@ -231,6 +168,23 @@ mod tests {
 
     fn gpu_pod(resource: &str, status: Value) -> Value {
         json!({"spec": {"containers": [{"resources": {"limits": {resource: "1"}}}]}, "status": status})
+    }
+
+    #[test]
+    fn a_gpu_node_without_an_agent_is_named() {
+        let agents = [Reply {
+            place: "cpu".into(),
+            pod: Value::Null,
+            answer: Ok(json!({"driver": "no_gpus"})),
+        }];
+        let nodes = vec![
+            json!({"metadata": {"name": "gpu", "labels": {"nvidia.com/gpu.present": "true"}}}),
+        ];
+        assert_eq!(
+            of_cluster(&agents, &Evidence { nodes, ..Evidence::default() })[0].nodes,
+            ["gpu"]
+        );
+        assert_eq!(of_cluster(&agents, &Evidence::default())[0].check, "no_gpus");
     }
 
     #[test]

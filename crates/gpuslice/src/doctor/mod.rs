@@ -2,6 +2,7 @@
 
 mod agent;
 mod cluster;
+mod pods;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -53,7 +54,15 @@ pub async fn examine(fleet: &Fleet) -> Result<(Vec<Finding>, usize)> {
             Err(cause) if pod.is_null() => {
                 let root = std::env::var_os(crate::commands::agent::MACHINE_ROOT_VARIABLE)
                     .unwrap_or("/".into());
-                agent::of_absence(cause, gpuslice_agent::check_nvml(root.as_ref()).err())
+                let is_here = ["//127.0.0.1", "//localhost", "//[::1]"]
+                    .iter()
+                    .any(|host| place.contains(host));
+                agent::of_absence(
+                    cause,
+                    is_here
+                        .then(|| gpuslice_agent::check_nvml(root.as_ref()))
+                        .and_then(Result::err),
+                )
             }
             Err(cause) => vec![agent::of_silent_pod(pod, cause)],
         };
@@ -89,11 +98,6 @@ async fn gather(
     };
     let on_node =
         fleet.node.as_ref().map(|node| format!(",spec.nodeName%3D{node}")).unwrap_or_default();
-    let this_node = fleet
-        .node
-        .as_ref()
-        .map(|node| format!("&fieldSelector=metadata.name%3D{node}"))
-        .unwrap_or_default();
     let mut pods = Vec::new();
     for (phase, on_node) in [("Pending", ""), ("Failed", &on_node), ("Running", &on_node)] {
         // Running pods are many, and a sample of them shows a habit.
@@ -116,13 +120,12 @@ async fn gather(
         }
     }
     cluster::Evidence {
-        nodes: list("Nodes", format!("/api/v1/nodes?resourceVersion=0{this_node}"))
-            .await
-            .unwrap_or_default(),
+        nodes: list("Nodes", "/api/v1/nodes?resourceVersion=0".into()).await.unwrap_or_default(),
         daemon_sets: list("DaemonSets", "/apis/apps/v1/daemonsets".into())
             .await
             .unwrap_or_default(),
         pods,
+        only_node: fleet.node.clone(),
         config_maps,
     }
 }

@@ -18,10 +18,11 @@ use super::{NodeUsage, Source};
 
 const REFRESH: Duration = Duration::from_secs(2);
 const KEY_POLL: Duration = Duration::from_millis(50);
-/// The columns that give way in a narrow terminal, in order: history, then the note.
-const DISPENSABLE: [usize; 2] = [3, 6];
+const HISTORY: usize = 3;
+const NOTE: usize = 6;
 const WIDEST_NOTE: usize = 24;
-const NARROWEST_NAME: usize = 24;
+/// The columns that give way, in order, when names would get less room than this.
+const DISPENSABLE: [(usize, usize); 2] = [(HISTORY, 36), (NOTE, 24)];
 
 struct View {
     title: String,
@@ -100,7 +101,6 @@ impl View {
             Some(error) => Line::styled(format!("Not current: {error}"), Color::Red),
             None => Line::styled(&self.title, Style::new().bold()),
         };
-        frame.render_widget(title, top);
         let sort = format!("{:?}", self.sort).to_lowercase();
         let keys = format!(
             "q quit   s sort (by {sort})   r reverse   ↑↓ scroll   GPU time is sampled, over 30 s"
@@ -111,10 +111,23 @@ impl View {
         self.page = usize::from(body.height).saturating_sub(1);
         self.first_row = self.first_row.min(rows.len().saturating_sub(self.page));
         let widths = widths(&rows, body.width.into());
+        // Trouble that its column has no room for takes the title's place.
+        let cut_off = rows
+            .iter()
+            .skip(self.first_row)
+            .find(|row| row.cells[NOTE].chars().count() > widths[NOTE]);
+        let trouble = cut_off.map(|row| {
+            Line::styled(format!("{}: {}", row.cells[0].trim(), row.cells[NOTE]), Color::Red)
+        });
+        frame.render_widget(trouble.filter(|_| self.error.is_none()).unwrap_or(title), top);
         let shown = |column: &usize| widths[*column] > 0;
         let styled = rows.iter().skip(self.first_row).take(self.page).map(|row| {
             let cell = |column: usize| {
-                Cell::new(row.cells[column].as_str()).style(style(row.kind, column))
+                Cell::new(match column {
+                    0 => shortened(&row.cells[0], widths[0]),
+                    _ => row.cells[column].clone(),
+                })
+                .style(style(row.kind, column))
             };
             Row::new((0..HEADER.len()).filter(shown).map(cell))
         });
@@ -136,12 +149,12 @@ fn widths(rows: &[rows::Row], available: usize) -> [usize; HEADER.len()] {
             .fold(HEADER[column].len(), usize::max)
     };
     let mut widths: [usize; HEADER.len()] = std::array::from_fn(widest);
-    widths[6] = widths[6].min(WIDEST_NOTE);
+    widths[NOTE] = widths[NOTE].min(WIDEST_NOTE);
     let room_for_names = |widths: &[usize]| {
         available.saturating_sub(widths[1..].iter().filter(|it| **it > 0).map(|it| it + 2).sum())
     };
-    for column in DISPENSABLE {
-        if room_for_names(&widths) < widths[0].min(NARROWEST_NAME) {
+    for (column, least_for_names) in DISPENSABLE {
+        if room_for_names(&widths) < widths[0].min(least_for_names) {
             widths[column] = 0;
         }
     }
@@ -149,10 +162,29 @@ fn widths(rows: &[rows::Row], available: usize) -> [usize; HEADER.len()] {
     widths
 }
 
+/// Keeps the end of the pod's name, which is where replicas differ.
+fn shortened(name: &str, width: usize) -> String {
+    if name.chars().count() <= width {
+        return name.into();
+    }
+    let kept = name
+        .rsplit_once('/')
+        .filter(|(_, container)| container.len() > width / 3)
+        .map_or(name, |(pod, _)| pod);
+    let text = kept.trim_start();
+    let (indent, length) = (kept.len() - text.len(), text.chars().count());
+    match (indent + length).checked_sub(width).filter(|excess| *excess > 0) {
+        Some(excess) => {
+            format!("{}…{}", &kept[..indent], text.chars().skip(excess + 1).collect::<String>())
+        }
+        None => kept.into(),
+    }
+}
+
 fn style(kind: Kind, column: usize) -> Style {
     let color = match (kind, column) {
-        (Kind::Trouble, 0 | 6) => Color::Red,
-        (_, 2 | 3) => Color::Green,
+        (Kind::Trouble, 0 | NOTE) => Color::Red,
+        (_, 2 | HISTORY) => Color::Green,
         (_, 4) => Color::Cyan,
         _ => Color::Reset,
     };
@@ -215,11 +247,19 @@ mod tests {
     }
 
     #[test]
+    fn a_long_name_keeps_what_tells_replicas_apart() {
+        assert_eq!(shortened("  team/server-7d9f8-abcde/main", 20), "  …-7d9f8-abcde/main");
+        assert_eq!(shortened("  team/server-7d9f8-abcde/inference", 20), "  …erver-7d9f8-abcde");
+    }
+
+    #[test]
     fn any_size_of_terminal_works_and_text_stays_text() {
         let mut view = view();
         let usual = screen(&mut view, 80, 24);
         assert!(
-            ["█████░░░░░  50%", "UNREACHABLE", "T4\\u{1b}[2J"].iter().all(|it| usual.contains(it)),
+            ["█████░░░░░  50%", "UNREACHABLE", "two: no answer", "T4\\u{1b}[2J"]
+                .iter()
+                .all(|it| usual.contains(it)),
             "{usual}"
         );
         view.press(KeyCode::PageDown.into());

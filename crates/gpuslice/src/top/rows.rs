@@ -112,7 +112,7 @@ fn user_row(user: &ContainerUsage, gpu: &GpuUsage) -> Row {
     };
     let cells = [
         format!("   {}", if name.is_empty() { "(no known pod)" } else { &name }),
-        user.slots.to_string(),
+        if user.slots == 0 { "none".into() } else { user.slots.to_string() },
         share(user.share),
         sparkline(&user.history),
         memory(user.memory_used_bytes, gpu.memory_usable_bytes),

@@ -192,7 +192,7 @@ impl Node {
     }
 }
 
-fn get(address: &str, route: &str) -> (u16, String) {
+pub fn get(address: &str, route: &str) -> (u16, String) {
     let request = ureq::get(format!("http://{address}{route}"))
         .config()
         .http_status_as_error(false)

@@ -167,3 +167,34 @@ async fn top_shows_one_agent_and_users_text_stays_text() {
     assert_eq!(tenants("-o json")[0]["pod"], ODD);
     assert_eq!(tenants("-o json -n other"), Value::Array(Vec::new()));
 }
+
+#[tokio::test]
+async fn a_container_of_brief_processes_gets_its_time() {
+    use gpuslice_sim::machine::{Change, Process};
+
+    let node = Node::serving("T4", &sharing(2)).await;
+    node.admit("brief", 1).await;
+    let mut machine = gpuslice_sim::folder::Folder::open(&node.path("machine")).unwrap();
+    let (mut pid, mut started) = (100, std::time::Instant::now());
+    let address = node.address().await;
+    // Each lives a quarter of the time between two looks, so at most one in four is met by chance.
+    eventually("most of the time to be attributed", || {
+        if started.elapsed().as_millis() >= 220 {
+            machine.change(Change::Exit { pid }).unwrap();
+            (pid, started) = (pid + 1, std::time::Instant::now());
+            machine
+                .run(
+                    0,
+                    pid,
+                    Process { busy_percent: 100, ..Process::default() },
+                    Some(&cgroup("brief")),
+                )
+                .unwrap();
+        }
+        let page = get(&address, "/metrics").1;
+        let own = value(&page, "gpuslice_container_gpu_seconds_total", "brief")?;
+        (own > 3.0 && own > 0.7 * value(&page, "gpuslice_gpu_busy_seconds_total", "")?)
+            .then_some(())
+    })
+    .await;
+}
