@@ -226,6 +226,8 @@ impl Drop for Release {
             "kubectl delete pods --all",
             "kubectl delete daemonset gpuslice -n kube-system --cascade foreground",
             "helm uninstall gpuslice -n kube-system",
+            // Neither of those always waits, and the next test must not meet this agent.
+            "kubectl delete pods -n kube-system --all",
             "kubectl delete configmap time-slicing -n kube-system",
             "kubectl delete events --all",
             &format!("kubectl label node {NODE} nvidia.com/device-plugin.config-"),
