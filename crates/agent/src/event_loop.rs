@@ -85,12 +85,19 @@ impl Agent {
     async fn handle(&mut self, input: Input) -> bool {
         let now = self.clock.elapsed();
         match input {
-            Input::Config(raw) => self.node.config_read(raw),
+            Input::Config(raw) => {
+                self.node.config_read(raw);
+                return true;
+            }
             Input::ProfileLabel(label) => {
                 self.awaited.profile_label_until = None;
                 self.node.profile_label_seen(label);
+                return true;
             }
-            Input::Driver(report) => self.driver_reported(report, now),
+            Input::Driver(report) => {
+                self.driver_reported(report, now);
+                return true;
+            }
             Input::Observed(observation) => {
                 self.meter.directory.observe(&observation);
                 let changed = self.node.kubelet_observed(observation);
@@ -112,17 +119,6 @@ impl Agent {
                 // Granting an offered slot changes no list; granting one that is settling may.
                 return self.node.next_deadline().is_some();
             }
-            other => {
-                self.handle_aside(other, now).await;
-                return false;
-            }
-        }
-        true
-    }
-
-    /// The inputs that leave nothing to publish.
-    async fn handle_aside(&mut self, input: Input, now: Duration) {
-        match input {
             Input::Control(request, reply) => {
                 let answer = control::conclude(&request, &self.driver, &mut self.node);
                 self.publish().await;
@@ -146,8 +142,9 @@ impl Agent {
                     ..Usage::of(&self.node, &mut self.meter, now)
                 });
             }
-            _ => {}
+            Input::Stop => {}
         }
+        false
     }
 
     fn prefer(&self, Choice { available, must_include, size }: &Choice) -> Vec<String> {

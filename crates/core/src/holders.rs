@@ -77,7 +77,7 @@ impl Holders {
     }
 
     /// Whether to send the device list again. That makes the kubelet rewrite its checkpoint, which
-    /// tells a finished pod from an init container without any right to read pods.
+    /// tells a finished pod from an init container without help from the API server.
     pub fn take_checkpoint_refresh(&mut self, now: Duration) -> bool {
         let due = self.refresh_at.is_some_and(|refresh_at| refresh_at <= now);
         if due {

@@ -4,7 +4,7 @@ use gpuslice_config::{Config, Diagnostic, Overrides, Profile, Raw, Selection, So
 
 use crate::hardware::Gpu;
 use crate::notice::Notice;
-use crate::plan::Plan;
+use crate::plan::{Offer, Plan};
 
 #[derive(Debug)]
 pub struct InForce {
@@ -110,6 +110,10 @@ impl InForce {
 
     pub fn plan(&self) -> Option<&Plan> {
         self.plan.as_ref()
+    }
+
+    pub fn offer(&self, uuid: &str) -> Option<&Offer> {
+        self.plan()?.offers.get(uuid)
     }
 
     pub fn last_good(&self) -> Option<&Profile> {

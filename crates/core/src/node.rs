@@ -214,7 +214,7 @@ impl Node {
         self.announce_health();
         let wanted = self.gpus.iter().map(|gpu| Wanted {
             uuid: &gpu.uuid,
-            offer: self.config.plan().and_then(|plan| plan.offers.get(&gpu.uuid)),
+            offer: self.config.offer(&gpu.uuid),
             faulty: self.health.problem(&gpu.uuid).is_some(),
         });
         self.slots.update(wanted, &self.holders, now);

@@ -80,6 +80,8 @@ pub struct Wanted<'a> {
 #[derive(Debug, Default)]
 pub struct Slots {
     entries: BTreeMap<Slot, Entry>,
+    /// Found once for each update, since the event loop asks after every message.
+    next_deadline: Option<Duration>,
 }
 
 impl Slots {
@@ -129,12 +131,13 @@ impl Slots {
                 };
             }
         }
+        self.next_deadline = next.values().filter_map(|entry| entry.settles_at).min();
         self.entries = next;
     }
 
     /// When [`Self::update`] next has something to do, if nothing else happens.
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.entries.values().filter_map(|entry| entry.settles_at).min()
+        self.next_deadline
     }
 
     pub fn state(&self, slot: &Slot) -> Option<State> {

@@ -119,7 +119,7 @@ impl Status {
 }
 
 fn gpu_status(node: &Node, gpu: &Gpu) -> GpuStatus {
-    let offer = node.config.plan().and_then(|plan| plan.offers.get(&gpu.uuid));
+    let offer = node.config.offer(&gpu.uuid);
     let mut slots = SlotCounts::default();
     node.slots.on(&gpu.uuid).for_each(|(slot, state)| slots.add(state, node.holders.holds(slot)));
     let holders = node.holders.on(&gpu.uuid).map(|(slot, container)| Holder {

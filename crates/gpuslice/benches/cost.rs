@@ -1,7 +1,7 @@
 //! What the agent costs at 8 GPUs x 48 slots, beside NVIDIA's plugin on the same NVML.
 
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use gpuslice_config::DEFAULT_RESOURCE as GPU;
 use gpuslice_kubelet_api::device_plugin::{AllocateRequest, Choice, PreferredRequest};
-use gpuslice_stand_in::Kubelet;
+use gpuslice_stand_in::{Kubelet, Running};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_gpuslice");
 /// NVIDIA's plugin cannot be pointed elsewhere, so the run has a private `/var/lib`.
@@ -46,15 +46,6 @@ struct Samples {
     allocation_ms: Vec<f64>,
     start_ms: Vec<f64>,
     registration_ms: Vec<f64>,
-}
-
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
-    }
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -158,9 +149,7 @@ async fn measure(mut command: Command, args: &Args, samples: &mut Samples) -> Re
     }
     drop((client, records));
 
-    let status = fs::read_to_string(format!("/proc/{}/status", plugin.0.id()))?;
-    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
-    samples.resident_mib.push(resident.context("no VmRSS")?.trim().parse::<f64>()? / 1024.0);
+    samples.resident_mib.push(plugin.resident_mib()?);
 
     for _ in 0..RESTARTS_A_ROUND {
         kubelet.stop().await;

@@ -1,15 +1,15 @@
 //! What it costs to meter 384 containers, beside an empty node and ten times as many.
 
 use std::path::Path;
-use std::process::{Child, Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use gpuslice_config::DEFAULT_RESOURCE as GPU;
 use gpuslice_sim::folder::Folder;
 use gpuslice_sim::machine::{Change, Process};
 use gpuslice_sim::spec::Spec;
-use gpuslice_stand_in::{Grant, Kubelet, cgroup};
+use gpuslice_stand_in::{Grant, Kubelet, Running, cgroup};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_gpuslice");
 const HARDWARE: &str = "8xH100";
@@ -22,15 +22,6 @@ struct Cost {
     core_percent: f64,
     scrape_ms: f64,
     resident_mib: f64,
-}
-
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
-    }
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -123,15 +114,10 @@ async fn measure(folder: &Path, per_gpu: u32) -> Result<Cost> {
     // With the driver hung, a scrape that made an NVML call would never return.
     machine.change(Change::Hang)?;
     scrape()?;
-    let status = std::fs::read_to_string(format!("{process}/status"))?;
-    let resident = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"))
-        .context("no VmRSS")?;
     Ok(Cost {
         core_percent,
         scrape_ms: 1000.0 * times[SCRAPES_TIMED / 2].as_secs_f64(),
-        resident_mib: resident.trim().parse::<f64>()? / 1024.0,
+        resident_mib: agent.resident_mib()?,
     })
 }
 

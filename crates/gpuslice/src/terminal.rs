@@ -20,6 +20,14 @@ pub fn say_json(value: &serde_json::Value) -> io::Result<()> {
     writeln!(io::stdout(), "{value:#}")
 }
 
+/// `a, b and 3 more`.
+pub fn first_few(names: &[String], most: usize) -> String {
+    match names.split_at(most.min(names.len())) {
+        (named, []) => named.join(", "),
+        (named, rest) => format!("{} and {} more", named.join(", "), rest.len()),
+    }
+}
+
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,

@@ -1,6 +1,7 @@
 //! As much of a kubelet as a device plugin can see, on real sockets. It runs no containers.
 
 mod records;
+mod running;
 mod services;
 
 use std::collections::BTreeMap;
@@ -17,6 +18,7 @@ use gpuslice_kubelet_api::{CHECKPOINT, PLUGIN_FOLDER};
 use tokio::sync::watch;
 
 pub use records::{Grant, Plugin, Records, cgroup, pod_uid};
+pub use running::Running;
 use services::Services;
 
 /// Long enough for a busy machine; only a failure waits this long.

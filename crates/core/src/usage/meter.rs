@@ -16,7 +16,11 @@ const GRACE: Duration = Duration::from_secs(3);
 /// An account outlives its series, so that a counter which comes back has not gone down.
 const KEPT_FOR: Duration = Duration::from_secs(600);
 /// Samples come more often than once a second.
-pub(super) const FRESH_FOR: Duration = Duration::from_secs(5);
+const FRESH_FOR: Duration = Duration::from_secs(5);
+
+pub(super) fn is_fresh(sampled_at: Option<Duration>, now: Duration) -> bool {
+    sampled_at.is_some_and(|sampled_at| now < sampled_at + FRESH_FOR)
+}
 
 #[derive(Debug, Default)]
 pub struct Meter {
@@ -60,7 +64,7 @@ impl Meter {
     pub fn take_idle_notices(&mut self, limit: Duration, now: Duration) -> Vec<Notice> {
         let mut by_container = BTreeMap::<&Container, Vec<(&mut Account, bool)>>::new();
         for gpu in self.gpus.values_mut() {
-            let is_timed = gpu.timed_at.is_some_and(|timed_at| now < timed_at + FRESH_FOR);
+            let is_timed = is_fresh(gpu.timed_at, now);
             for (container, account) in
                 gpu.tenants.iter_mut().filter(|(_, it)| Some(it.seen_at) == gpu.sampled_at)
             {
@@ -167,7 +171,7 @@ impl GpuMeter {
 
     fn open_accounts(&mut self, uuid: &str, directory: &Directory, now: Duration) {
         // Time in which nobody was looking is not known to be idle.
-        let was_watching = self.timed_at.is_some_and(|timed_at| now < timed_at + FRESH_FOR);
+        let was_watching = is_fresh(self.timed_at, now);
         for accounts in [&mut self.tenants, &mut self.strays] {
             accounts.retain(|_, account| now < account.seen_at + KEPT_FOR);
             accounts.values_mut().for_each(Account::begin_sample);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::account::Account;
-use super::meter::{FRESH_FOR, GpuMeter, Meter};
+use super::meter::{GpuMeter, Meter, is_fresh};
 use super::sampling::Readings;
 use crate::hardware::Gpu;
 use crate::holders::Container;
@@ -81,10 +81,9 @@ impl Usage {
 fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
     let never_sampled = GpuMeter::default();
     let metered = meter.gpus.get(&gpu.uuid).unwrap_or(&never_sampled);
-    let is_fresh = |time: Option<Duration>| time.is_some_and(|time| now < time + FRESH_FOR);
     // Counters stand still while the driver is silent; everything else becomes unknown.
-    let (is_counted, is_timed) = (metered.timed_at.is_some(), is_fresh(metered.timed_at));
-    let is_listed = metered.lists_processes && is_fresh(metered.sampled_at);
+    let (is_counted, is_timed) = (metered.timed_at.is_some(), is_fresh(metered.timed_at, now));
+    let is_listed = metered.lists_processes && is_fresh(metered.sampled_at, now);
     let used = |name: &Container, account: Option<&Account>| {
         let account = account.filter(|account| !account.is_confused);
         let (timed, listed) = (account.filter(|_| is_timed), account.filter(|_| is_listed));
@@ -103,8 +102,7 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
     };
 
     let plan = node.config.plan();
-    let replicas =
-        plan.and_then(|plan| plan.offers.get(&gpu.uuid)).map_or(0, |offer| offer.replicas);
+    let replicas = node.config.offer(&gpu.uuid).map_or(0, |offer| offer.replicas);
     let usable = gpu.memory.map(|memory| memory.bytes_per_slot(1));
     let budgeted = usable
         .filter(|_| replicas > 0 && plan.is_some_and(|plan| plan.config.reports_memory_budgets));
@@ -141,7 +139,7 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
         history: metered.busy.history(&metered.watched, Duration::ZERO, now),
         xids: metered.xids.clone(),
         last_xid: metered.last_xid,
-        readings: if is_fresh(metered.sampled_at) {
+        readings: if is_fresh(metered.sampled_at, now) {
             metered.readings.clone()
         } else {
             Readings::default()

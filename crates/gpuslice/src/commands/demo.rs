@@ -1,6 +1,6 @@
 use std::io::{BufRead, BufReader, IsTerminal};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs};
 
@@ -11,7 +11,7 @@ use gpuslice_core::hardware::MIB;
 use gpuslice_sim::folder::Folder;
 use gpuslice_sim::machine::{Change, Process};
 use gpuslice_sim::spec::{Card, Spec};
-use gpuslice_stand_in::Kubelet;
+use gpuslice_stand_in::{Kubelet, Running};
 use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
@@ -123,7 +123,7 @@ async fn tour(folder: &Path, duration: Option<Duration>) -> Result<()> {
 }
 
 struct Node {
-    agent: Child,
+    _agent: Running,
     log: mpsc::UnboundedReceiver<String>,
     kubelet: Kubelet,
     cards: Vec<Card>,
@@ -159,7 +159,7 @@ impl Node {
             stderr.lines().map_while(Result::ok).try_for_each(|line| lines.send(line))
         });
         let cards = HARDWARE.parse::<Spec>().map_err(anyhow::Error::msg)?.cards;
-        Ok(Self { agent, log, kubelet, cards, config, machine })
+        Ok(Self { _agent: Running(agent), log, kubelet, cards, config, machine })
     }
 
     /// The agent's next log record in which `field` is `value`.
@@ -243,12 +243,5 @@ impl Node {
             ]
         };
         table(["GPU", "MODEL", "HEALTHY SLOTS", "PODS"], self.cards.iter().map(row))
-    }
-}
-
-impl Drop for Node {
-    fn drop(&mut self) {
-        _ = self.agent.kill();
-        _ = self.agent.wait();
     }
 }

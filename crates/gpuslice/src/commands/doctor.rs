@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::doctor::{Finding, Severity, examine};
 use crate::fleet::{Fleet, Target};
-use crate::terminal::{say, say_json};
+use crate::terminal::{first_few, say, say_json};
 
 const NODES_NAMED: usize = 5;
 
@@ -36,12 +36,10 @@ pub fn run(Args { output, target }: Args) -> Result<ExitCode> {
 
 fn render(Finding { severity, message, fix, nodes, .. }: &Finding) -> String {
     let severity = if *severity == Severity::Problem { "problem" } else { "warning" };
-    let place = match nodes.len() {
-        0 => String::new(),
-        1..=NODES_NAMED => format!("\n  on: {}", nodes.join(", ")),
-        count => {
-            format!("\n  on: {} and {} more", nodes[..NODES_NAMED].join(", "), count - NODES_NAMED)
-        }
+    let place = if nodes.is_empty() {
+        String::new()
+    } else {
+        format!("\n  on: {}", first_few(nodes, NODES_NAMED))
     };
     format!("{severity}: {}{place}\n  fix: {}\n", printable(message), printable(fix))
 }

@@ -8,23 +8,25 @@ use serde_json::Value;
 use super::Finding;
 use super::cluster::{Evidence, full_name};
 use crate::fleet::{Reply, items, text};
+use crate::terminal::first_few;
 
 const PODS_NAMED: usize = 3;
+
+/// The GPU resources that a map of quantities has any of.
+fn gpu_names(quantities: &Value) -> impl Iterator<Item = &str> {
+    let all = quantities.as_object().into_iter().flatten();
+    all.filter(|(name, count)| name.starts_with(RESOURCE_PREFIX) && *count != "0")
+        .map(|(name, _)| name.as_str())
+}
 
 fn gpu_resources(pod: &Value) -> impl Iterator<Item = &str> {
     let containers =
         items(pod, "/spec/containers").iter().chain(items(pod, "/spec/initContainers"));
-    let limits =
-        containers.filter_map(|container| container["resources"]["limits"].as_object()).flatten();
-    limits
-        .filter(|(name, count)| name.starts_with(RESOURCE_PREFIX) && *count != "0")
-        .map(|(name, _)| name.as_str())
+    containers.flat_map(|container| gpu_names(&container["resources"]["limits"]))
 }
 
 fn some_of(pods: &[&Value]) -> String {
-    let named: Vec<_> = pods.iter().take(PODS_NAMED).map(|pod| full_name(pod)).collect();
-    let more = pods.len().checked_sub(PODS_NAMED).filter(|more| *more > 0);
-    named.join(", ") + &more.map(|more| format!(" and {more} more")).unwrap_or_default()
+    first_few(&Vec::from_iter(pods.iter().map(|pod| full_name(pod))), PODS_NAMED)
 }
 
 fn unschedulable(pod: &Value) -> Option<&Value> {
@@ -32,12 +34,8 @@ fn unschedulable(pod: &Value) -> Option<&Value> {
 }
 
 pub fn stuck(evidence: &Evidence) -> Vec<Finding> {
-    let capacities =
-        evidence.nodes.iter().filter_map(|node| node["status"]["capacity"].as_object()).flatten();
-    let offered: BTreeSet<&str> = capacities
-        .filter(|(name, count)| name.starts_with(RESOURCE_PREFIX) && *count != "0")
-        .map(|(name, _)| name.as_str())
-        .collect();
+    let offered: BTreeSet<&str> =
+        evidence.nodes.iter().flat_map(|node| gpu_names(&node["status"]["capacity"])).collect();
     let (mut pending, mut failed) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     for pod in &evidence.pods {
         let Some(resource) = gpu_resources(pod).next() else { continue };

@@ -2,10 +2,10 @@
 
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::process::{Child, Command, Output};
+use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
-use gpuslice_stand_in::Kubelet;
+use gpuslice_stand_in::{Kubelet, Running};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -53,7 +53,7 @@ pub async fn eventually<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> 
 
 pub struct Node {
     pub kubelet: Kubelet,
-    agent: Option<Child>,
+    agent: Option<Running>,
     gpus: &'static str,
     folder: TempDir,
 }
@@ -98,7 +98,8 @@ impl Node {
 
     pub fn spawn(&mut self, command: &mut Command) {
         assert!(self.agent.is_none());
-        self.agent = Some(command.stderr(File::create(self.path("log")).unwrap()).spawn().unwrap());
+        self.agent =
+            Some(Running(command.stderr(File::create(self.path("log")).unwrap()).spawn().unwrap()));
     }
 
     pub fn start(&mut self, flags: &str) {
@@ -106,14 +107,14 @@ impl Node {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(self.agent.as_ref().unwrap()), signal).unwrap();
+        kill_process(Pid::from_child(&self.agent.as_ref().unwrap().0), signal).unwrap();
     }
 
     /// Returns whether the agent exited with success.
     pub async fn stop(&mut self, signal: Signal) -> bool {
         self.signal(signal);
         let status =
-            eventually("the agent to end", || self.agent.as_mut()?.try_wait().unwrap()).await;
+            eventually("the agent to end", || self.agent.as_mut()?.0.try_wait().unwrap()).await;
         self.agent = None;
         self.kubelet.wait_until(|records| records.plugins.is_empty()).await.unwrap();
         status.success()
@@ -203,10 +204,7 @@ pub fn get(address: &str, route: &str) -> (u16, String) {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        if let Some(agent) = &mut self.agent {
-            _ = agent.kill();
-            _ = agent.wait();
-        }
+        self.agent = None;
         if std::thread::panicking() {
             println!("{}", fs::read_to_string(self.path("log")).unwrap_or_default());
         }

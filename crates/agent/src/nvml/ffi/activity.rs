@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use gpuslice_core::usage::sampling::{Average, Readings};
-use nvml_wrapper_sys::bindings::{nvmlFieldValue_t, nvmlMemory_v2_t};
+use nvml_wrapper_sys::bindings::nvmlFieldValue_t;
 
 use super::{Device, Error, Nvml, Result, check, code};
 
@@ -76,24 +76,13 @@ impl Nvml {
     /// Load and memory, which change quickly. The rest is taken from `sensors`.
     pub fn load(&self, device: Device, sensors: &Readings) -> Readings {
         let rates = get!(self.library, nvmlDeviceGetUtilizationRates(device.0)).ok();
-        let mut memory =
-            nvmlMemory_v2_t { version: super::MEMORY_V2, total: 0, reserved: 0, free: 0, used: 0 };
-        let (memory, reserved) =
-            match call!(self.library, nvmlDeviceGetMemoryInfo_v2(device.0, &mut memory)) {
-                Ok(()) => (Some((memory.used, memory.free)), Some(memory.reserved)),
-                Err(_) => (
-                    get!(self.library, nvmlDeviceGetMemoryInfo(device.0))
-                        .ok()
-                        .map(|it| (it.used, it.free)),
-                    None,
-                ),
-            };
+        let memory = self.memory_info(device).ok();
         Readings {
             gpu_percent: rates.map(|rates| rates.gpu.into()),
             memory_percent: rates.map(|rates| rates.memory.into()),
-            memory_used_bytes: memory.map(|(used, _)| used),
-            memory_free_bytes: memory.map(|(_, free)| free),
-            memory_reserved_bytes: reserved,
+            memory_used_bytes: memory.map(|memory| memory.used),
+            memory_free_bytes: memory.map(|memory| memory.free),
+            memory_reserved_bytes: memory.and_then(|memory| memory.reserved),
             ..sensors.clone()
         }
     }

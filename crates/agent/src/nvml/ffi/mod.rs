@@ -126,6 +126,16 @@ impl Drop for Nvml {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Device<'a>(nvmlDevice_t, PhantomData<&'a Nvml>);
 
+/// In bytes.
+#[derive(Clone, Copy)]
+struct MemoryInfo {
+    total: u64,
+    used: u64,
+    free: u64,
+    /// Older drivers do not tell their reserve.
+    reserved: Option<u64>,
+}
+
 fn pci_address(info: nvmlPciInfo_t) -> String {
     // sysfs writes lower case and at least four digits of domain; NVML writes upper case and eight.
     let written = text(&info.busId).to_ascii_lowercase();
@@ -173,15 +183,25 @@ impl Nvml {
         get!(self.library, nvmlDeviceGetPciInfo_v3(device.0)).map(pci_address)
     }
 
-    pub fn memory(&self, device: Device) -> Result<Memory> {
-        let mut memory =
+    fn memory_info(&self, device: Device) -> Result<MemoryInfo> {
+        let mut info =
             nvmlMemory_v2_t { version: MEMORY_V2, total: 0, reserved: 0, free: 0, used: 0 };
-        match call!(self.library, nvmlDeviceGetMemoryInfo_v2(device.0, &mut memory)) {
-            Ok(()) => Ok(Memory { total_bytes: memory.total, reserved_bytes: memory.reserved }),
-            // Older drivers do not tell their reserve.
-            Err(_) => get!(self.library, nvmlDeviceGetMemoryInfo(device.0))
-                .map(|memory| Memory { total_bytes: memory.total, reserved_bytes: 0 }),
+        match call!(self.library, nvmlDeviceGetMemoryInfo_v2(device.0, &mut info)) {
+            Ok(()) => Ok(MemoryInfo {
+                total: info.total,
+                used: info.used,
+                free: info.free,
+                reserved: Some(info.reserved),
+            }),
+            Err(_) => get!(self.library, nvmlDeviceGetMemoryInfo(device.0)).map(|info| {
+                MemoryInfo { total: info.total, used: info.used, free: info.free, reserved: None }
+            }),
         }
+    }
+
+    pub fn memory(&self, device: Device) -> Result<Memory> {
+        let info = self.memory_info(device)?;
+        Ok(Memory { total_bytes: info.total, reserved_bytes: info.reserved.unwrap_or(0) })
     }
 
     pub fn compute_capability(&self, device: Device) -> Result<(u32, u32)> {

@@ -1,0 +1,23 @@
+//! A plugin's process, for whoever starts one beside the stand-in.
+
+use std::process::Child;
+
+use anyhow::{Context, Result};
+
+/// Killed when dropped.
+pub struct Running(pub Child);
+
+impl Running {
+    pub fn resident_mib(&self) -> Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
+        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+        Ok(kib.context("no VmRSS")?.trim().parse::<f64>()? / 1024.0)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
