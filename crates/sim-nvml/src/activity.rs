@@ -1,6 +1,6 @@
 //! What a GPU is doing. Heat and power are made up from how busy it is.
 
-use gpuslice_sim::machine::{self, Gpu};
+use gpuslice_sim::machine::Gpu;
 use gpuslice_sim::now;
 
 use crate::abi::{Answer, Error, Handle, NO_INSTANCE, NOT_AVAILABLE, Process, ProcessSample};
@@ -10,23 +10,20 @@ const IDLE_WATTS: u32 = 30;
 
 pub fn processes(device: Handle, graphics: bool) -> Answer<Vec<Process>> {
     driver::reap();
+    if !graphics {
+        driver::see_clients();
+    }
     with_gpu(device, |gpu| {
-        let describe = |(&pid, process): (&u32, &machine::Process)| Process {
+        let describe = |(pid, bytes)| Process {
             pid,
-            used_bytes: gpu
-                .card
-                .model
-                .memory_bytes()
-                .map_or(NOT_AVAILABLE, |_| process.memory_bytes),
+            used_bytes: gpu.card.model.memory_bytes().map_or(NOT_AVAILABLE, |_| bytes),
             gpu_instance: NO_INSTANCE,
             compute_instance: NO_INSTANCE,
         };
-        Ok(gpu
-            .processes
-            .iter()
-            .filter(|(_, process)| process.graphics == graphics)
-            .map(describe)
-            .collect())
+        let placed = gpu.processes.iter().filter(|(_, process)| process.graphics == graphics);
+        let clients = gpu.clients.iter().filter(|_| !graphics);
+        let clients = clients.filter_map(|client| Some((client.pid?, client.memory_bytes)));
+        Ok(placed.map(|(pid, it)| (*pid, it.memory_bytes)).chain(clients).map(describe).collect())
     })
 }
 

@@ -72,6 +72,10 @@ pub fn reap() {
     connection().iter_mut().for_each(|open| _ = open.folder.reap());
 }
 
+pub fn see_clients() {
+    connection().iter_mut().for_each(|open| _ = open.folder.see_clients());
+}
+
 pub fn with_machine<T>(call: impl FnOnce(&Machine) -> Answer<T>) -> Answer<T> {
     with_events(|machine, _| call(machine))
 }

@@ -113,8 +113,12 @@ export! {
     }
     nvmlDeviceGetVirtualizationMode: (device: Handle, mode: Out<u32>) { put(mode, with_gpu(device, |_| Ok(0))) }
 
-    nvmlDeviceGetMemoryInfo: (device: Handle, memory: Out<Memory>) { put(memory, with_gpu(device, driver::memory)) }
+    nvmlDeviceGetMemoryInfo: (device: Handle, memory: Out<Memory>) {
+        driver::see_clients();
+        put(memory, with_gpu(device, driver::memory))
+    }
     nvmlDeviceGetMemoryInfo_v2: (device: Handle, memory: Option<&mut MemoryV2>) {
+        driver::see_clients();
         code(with_gpu(device, |gpu| {
             let memory = memory.ok_or(Error::InvalidArgument)?;
             if memory.version != MemoryV2::VERSION {

@@ -6,6 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
+use crate::clients::{self, Clients};
 use crate::machine::{Change, Machine, Process};
 use crate::models::Model;
 use crate::proc_entry::ProcEntry;
@@ -40,6 +41,7 @@ impl Folder {
             write_hardware(path, spec)?;
             write(&path.join(JOURNAL), format!("{HEADER}{spec}\n"))?;
         }
+        clients::create(path)?;
         let folder = Self::open(path)?;
         if folder.spec.cards != spec.cards {
             return Err(io::Error::other(format!(
@@ -84,6 +86,18 @@ impl Folder {
         Ok(&self.machine)
     }
 
+    /// Brings the machine's CUDA clients up to date.
+    pub fn see_clients(&mut self) -> io::Result<()> {
+        let seen = Clients::of(&self.path)?.list(self.machine.gpus.len())?;
+        for (gpu, clients) in self.machine.gpus.iter_mut().zip(seen) {
+            let new =
+                clients.iter().filter(|it| gpu.clients.iter().all(|known| known.pid != it.pid));
+            new.filter_map(|it| it.pid).for_each(|pid| ProcEntry::of(&self.path, pid).link());
+            gpu.clients = clients;
+        }
+        Ok(())
+    }
+
     /// Keeps the GPUs from being reset for as long as the result lives.
     pub fn hold_driver(&self) -> io::Result<File> {
         let clients = File::open(self.path.join(CLIENTS))?;
@@ -121,12 +135,13 @@ impl Folder {
     }
 
     pub fn change(&mut self, change: Change) -> io::Result<()> {
+        _ = self.see_clients();
         check(self.machine()?, change).map_err(io::Error::other)?;
         let clients = File::open(self.path.join(CLIENTS))?;
         if matches!(change, Change::Reset { .. } | Change::ReloadDriver | Change::Reboot) {
-            clients
-                .try_lock()
-                .map_err(|_| io::Error::other("the GPUs are in use: a process has NVML open"))?;
+            clients.try_lock().map_err(|_| {
+                io::Error::other("the GPUs are in use: a process has NVML or CUDA open")
+            })?;
         }
         match change {
             Change::ReloadDriver => load_driver(&self.path)?,

@@ -1,5 +1,8 @@
 //! A simulated machine with NVIDIA GPUs. It lives in a folder, so every process sees the same one.
 
+pub mod clients;
+#[allow(unsafe_code)]
+mod ffi;
 pub mod folder;
 pub mod machine;
 pub mod models;

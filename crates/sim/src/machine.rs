@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+use crate::clients::Client;
 use crate::spec::{Card, Spec};
 use crate::timeline::Timeline;
 
@@ -111,12 +112,19 @@ pub struct Gpu {
     pub lost: bool,
     /// By host PID.
     pub processes: BTreeMap<u32, Process>,
+    /// The processes that use it through CUDA, as last seen.
+    pub clients: Vec<Client>,
     pub timeline: Timeline,
 }
 
 impl Gpu {
     pub fn used_bytes(&self) -> u64 {
-        self.processes.values().fold(0, |sum, process| sum.saturating_add(process.memory_bytes))
+        let of_clients = self.clients.iter().map(|client| client.memory_bytes);
+        self.processes
+            .values()
+            .map(|it| it.memory_bytes)
+            .chain(of_clients)
+            .fold(0, u64::saturating_add)
     }
 
     fn reset(&mut self, at: u64) {
@@ -141,6 +149,7 @@ impl Machine {
             card: card.clone(),
             lost: false,
             processes: BTreeMap::new(),
+            clients: Vec::new(),
             timeline: Timeline::default(),
         });
         Self { gpus: gpus.collect(), hung: false, history: Vec::new() }

@@ -33,6 +33,20 @@ impl Model {
         self.memory_mib.map(|mib| mib * MIB)
     }
 
+    /// How many there are, and how many threads each can hold.
+    pub fn multiprocessors(&self) -> (u32, u32) {
+        match self.key {
+            "T4" => (40, 1024),
+            "V100" => (80, 2048),
+            "A30" => (56, 2048),
+            "A100-40" | "A100-80" => (108, 2048),
+            "L40S" => (142, 1536),
+            "H100" | "H200" => (132, 2048),
+            "B200" => (148, 2048),
+            _ => (48, 1536),
+        }
+    }
+
     /// The compute slices that MIG divides the GPU into.
     pub fn mig_slices(&self) -> u32 {
         self.mig_profiles.first().map_or(0, |(_, most)| *most)

@@ -28,6 +28,11 @@ impl ProcEntry {
         )
     }
 
+    /// For a real process. A reader that may not write the machine has no use for the link.
+    pub fn link(&self) {
+        _ = std::os::unix::fs::symlink(format!("/proc/{}", self.pid), &self.path);
+    }
+
     /// Removes a link without following it.
     pub fn remove(&self) {
         _ = fs::remove_dir_all(&self.path);

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use crate::models::{MODELS, Model};
 
-const MOST_GPUS: usize = 64;
+pub(crate) const MOST_GPUS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Spec {

@@ -14,7 +14,10 @@ use rustix::process::{Pid, Signal, set_parent_process_death_signal, test_kill_pr
 use super::agent::MACHINE_ROOT_VARIABLE;
 use crate::terminal::complain;
 
-const NVML: &[u8] = include_bytes!(env!("SIMULATED_NVML"));
+const LIBRARIES: [(&str, &[u8]); 2] = [
+    ("libnvidia-ml.so.1", include_bytes!(env!("SIMULATED_NVML"))),
+    ("libcuda.so.1", include_bytes!(env!("SIMULATED_CUDA"))),
+];
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -46,7 +49,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         libraries.display()
     );
     Folder::create(&folder, &args.gpus)
-        .and_then(|_| install(&libraries))
+        .and_then(|_| LIBRARIES.iter().try_for_each(|(name, it)| install(&libraries, name, it)))
         .with_context(|| format!("cannot keep the machine in {}", folder.display()))?;
 
     let mut search_path = OsString::from(libraries);
@@ -68,14 +71,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 /// Replaces the file rather than writing into it, since running processes may have it mapped.
-fn install(libraries: &Path) -> io::Result<()> {
-    let library = libraries.join("libnvidia-ml.so.1");
-    if fs::read(&library).is_ok_and(|installed| installed == NVML) {
+fn install(libraries: &Path, name: &str, content: &[u8]) -> io::Result<()> {
+    let library = libraries.join(name);
+    if fs::read(&library).is_ok_and(|installed| installed == content) {
         return Ok(());
     }
     let draft = library.with_extension(format!("{}.new", std::process::id()));
     fs::create_dir_all(libraries)?;
-    fs::write(&draft, NVML)?;
+    fs::write(&draft, content)?;
+    // The name that linkers, and some programs, ask for.
+    _ = std::os::unix::fs::symlink(name, library.with_extension(""));
     fs::rename(draft, library)
 }
 

@@ -65,6 +65,7 @@ pub fn run(Args { dir, action }: Args) -> Result<()> {
         .with_context(|| format!("no simulated machine is in {}", dir.display()))?;
     let change = match action {
         Action::Show => {
+            folder.see_clients()?;
             return Ok(say(&table(
                 ["GPU", "UUID", "MODEL", "STATE", "PROCESSES"],
                 folder.machine()?.gpus.iter().map(row),
@@ -95,11 +96,11 @@ pub fn run(Args { dir, action }: Args) -> Result<()> {
     Ok(folder.change(change)?)
 }
 
-fn row(Gpu { card, lost, processes, .. }: &Gpu) -> [String; 5] {
-    let processes: Vec<_> = processes
-        .iter()
-        .map(|(pid, it)| format!("{pid} ({} MiB)", it.memory_bytes / MIB))
-        .collect();
+fn row(Gpu { card, lost, processes, clients, .. }: &Gpu) -> [String; 5] {
+    let placed = processes.iter().map(|(pid, it)| (*pid, it.memory_bytes));
+    let clients = clients.iter().filter_map(|it| Some((it.pid?, it.memory_bytes)));
+    let processes: Vec<_> =
+        placed.chain(clients).map(|(pid, bytes)| format!("{pid} ({} MiB)", bytes / MIB)).collect();
     let state = if *lost { "lost" } else { "ok" };
     [
         card.index.to_string(),

@@ -1,0 +1,193 @@
+//! What a tenant's processes hold.
+//!
+//! Each process has a seat, and one word in each device's account. There is no shared total and no
+//! lock, so a process may be killed at any instruction: zeroing its words undoes all that it did.
+//! A seat is taken for as long as its process has a kernel lock on the file's byte of that number.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use crate::FORMAT_VERSION;
+
+pub const SEATS: usize = 1024;
+/// More than any device has, and so little that no sum of requests reaches a word's contexts.
+pub const LARGEST_CHARGE: u64 = 1 << 42;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"gpuslldg");
+const HEADER_WORDS: usize = 16;
+const SEATS_USED: usize = 2;
+const UNKNOWN_CALLS: usize = 3;
+
+const ACCOUNT_HEADER_WORDS: usize = 16;
+const ACCOUNT_WORDS: usize = ACCOUNT_HEADER_WORDS + SEATS;
+const TURNOVER: usize = 0;
+const REFUSALS: usize = 1;
+const LAST_REFUSED: usize = 2;
+const CONTEXT_ESTIMATE: usize = 3;
+
+const BYTE_BITS: u32 = 48;
+const MOST_BYTES: u64 = (1 << BYTE_BITS) - 1;
+/// Of two processes that race for the last room, both may back off. Each then tries again.
+const ATTEMPTS: u32 = 16;
+
+pub const fn words(devices: usize) -> usize {
+    HEADER_WORDS + devices * ACCOUNT_WORDS
+}
+
+/// The words of a new file.
+pub fn compose(devices: usize) -> impl Iterator<Item = u64> {
+    [MAGIC, FORMAT_VERSION].into_iter().chain(core::iter::repeat(0)).take(words(devices))
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Use {
+    pub bytes: u64,
+    pub contexts: u64,
+}
+
+impl Use {
+    pub const CONTEXT: Self = Self { bytes: 0, contexts: 1 };
+
+    pub fn bytes(bytes: u64) -> Self {
+        Self { bytes: bytes.min(LARGEST_CHARGE), contexts: 0 }
+    }
+
+    pub(crate) fn to_word(self) -> u64 {
+        self.contexts.min(u16::MAX.into()) << BYTE_BITS | self.bytes.min(MOST_BYTES)
+    }
+
+    pub(crate) fn from_word(word: u64) -> Self {
+        Self { bytes: word & MOST_BYTES, contexts: word >> BYTE_BITS }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self { bytes: self.bytes + other.bytes, contexts: self.contexts + other.contexts }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Ledger<'a> {
+    header: &'a [AtomicU64; HEADER_WORDS],
+    accounts: &'a [[AtomicU64; ACCOUNT_WORDS]],
+}
+
+/// One device's part of the ledger.
+#[derive(Clone, Copy)]
+pub struct Account<'a> {
+    words: &'a [AtomicU64; ACCOUNT_WORDS],
+    seats_used: &'a AtomicU64,
+}
+
+fn seats(used: &AtomicU64) -> usize {
+    used.load(SeqCst).min(SEATS as u64) as usize
+}
+
+impl<'a> Ledger<'a> {
+    /// None for anything but a whole ledger of this format.
+    pub fn new(words: &'a [AtomicU64], devices: usize) -> Option<Self> {
+        let (header, rest) = words.split_first_chunk::<HEADER_WORDS>()?;
+        let is_known =
+            [header[0].load(Relaxed), header[1].load(Relaxed)] == [MAGIC, FORMAT_VERSION];
+        is_known.then_some(Self { header, accounts: rest.as_chunks().0.get(..devices)? })
+    }
+
+    pub fn accounts(self) -> impl Iterator<Item = Account<'a>> {
+        (0..self.accounts.len()).filter_map(move |device| self.account(device))
+    }
+
+    pub fn account(self, device: usize) -> Option<Account<'a>> {
+        Some(Account { words: self.accounts.get(device)?, seats_used: &self.header[SEATS_USED] })
+    }
+
+    /// No seat from this one on has ever been taken.
+    pub fn seats_used(self) -> usize {
+        seats(&self.header[SEATS_USED])
+    }
+
+    /// The caller holds the seat's lock.
+    pub fn take_seat(self, seat: usize) {
+        self.clear_seat(seat);
+        self.header[SEATS_USED].fetch_max(seat as u64 + 1, SeqCst);
+    }
+
+    /// Returns what a dead process held. The caller holds the seat's lock.
+    pub fn clear_seat(self, seat: usize) {
+        self.accounts().filter_map(|it| it.word(seat)).for_each(|word| word.store(0, SeqCst));
+    }
+
+    pub fn holds_anything(self, seat: usize) -> bool {
+        self.accounts().filter_map(|it| it.word(seat)).any(|word| word.load(Relaxed) != 0)
+    }
+
+    /// Counts entry points that were handed out unwrapped, because they are newer than the shim.
+    pub fn unknown_calls(self) -> &'a AtomicU64 {
+        &self.header[UNKNOWN_CALLS]
+    }
+}
+
+impl<'a> Account<'a> {
+    fn word(self, seat: usize) -> Option<&'a AtomicU64> {
+        self.words[ACCOUNT_HEADER_WORDS..].get(seat)
+    }
+
+    pub fn total(self) -> Use {
+        let taken = self.words[ACCOUNT_HEADER_WORDS..].iter().take(seats(self.seats_used));
+        taken.map(|word| Use::from_word(word.load(SeqCst))).fold(Use::default(), Use::plus)
+    }
+
+    /// Adds `more` if the total with it `fits`. The word is raised before the others are read, so
+    /// of any two racing processes at least one sees the other.
+    pub fn try_add(self, seat: usize, more: Use, fits: impl Fn(Use) -> bool) -> bool {
+        for attempt in 0..ATTEMPTS {
+            // Looking first keeps a hopeless request from crowding out others even briefly.
+            if !fits(self.total().plus(more)) {
+                return false;
+            }
+            self.add(seat, more);
+            if fits(self.total()) {
+                return true;
+            }
+            self.remove(seat, more);
+            (0..(seat as u32 % 16 + 1) * attempt).for_each(|_| core::hint::spin_loop());
+        }
+        false
+    }
+
+    pub fn add(self, seat: usize, more: Use) {
+        let bytes = more.bytes.wrapping_add(more.contexts.wrapping_mul(self.context_estimate()));
+        self.words[TURNOVER].fetch_add(bytes, Relaxed);
+        if let Some(word) = self.word(seat) {
+            word.fetch_add(more.to_word(), SeqCst);
+        }
+    }
+
+    pub fn remove(self, seat: usize, less: Use) {
+        if let Some(word) = self.word(seat) {
+            word.fetch_sub(less.to_word(), SeqCst);
+        }
+    }
+
+    /// All the bytes ever added, wrapping. It bounds how far the total moved between two looks.
+    pub fn turnover(self) -> u64 {
+        self.words[TURNOVER].load(Relaxed)
+    }
+
+    /// What a context is charged until the agent has measured it.
+    pub fn context_estimate(self) -> u64 {
+        self.words[CONTEXT_ESTIMATE].load(Relaxed)
+    }
+
+    pub fn set_context_estimate(self, bytes: u64) {
+        self.words[CONTEXT_ESTIMATE].store(bytes, Relaxed);
+    }
+
+    pub fn record_refusal(self, bytes: u64) {
+        self.words[LAST_REFUSED].store(bytes, Relaxed);
+        self.words[REFUSALS].fetch_add(1, SeqCst);
+    }
+
+    /// How many there have been, and the size of the last.
+    pub fn refusals(self) -> (u64, u64) {
+        (self.words[REFUSALS].load(SeqCst), self.words[LAST_REFUSED].load(Relaxed))
+    }
+}

@@ -1,0 +1,25 @@
+//! The two files of a tenant's folder that its processes map, as arrays of native 64-bit words.
+//!
+//! The agent writes the [`settings`], and the tenant only reads them. The tenant's processes write
+//! the [`ledger`], so nothing in it is to be trusted. Running pods keep both across upgrades: a
+//! word never changes its meaning, and a spare word is 0 until a release gives it one.
+#![no_std]
+#![deny(clippy::indexing_slicing)]
+
+pub mod ledger;
+pub mod settings;
+
+pub const SETTINGS_FILE: &str = "settings";
+pub const LEDGER_FILE: &str = "ledger";
+pub const FORMAT_VERSION: u64 = 1;
+pub const WORD_BYTES: usize = size_of::<u64>();
+pub const MOST_DEVICES: usize = 64;
+
+/// A device's UUID as CUDA gives it, from NVML's text such as `GPU-8f6a…`.
+pub fn parse_uuid(text: &[u8]) -> Option<[u8; 16]> {
+    let mut digits = text.get("GPU-".len()..)?.iter().filter(|byte| **byte != b'-');
+    let bits = (0..32).try_fold(0u128, |bits, _| {
+        Some(bits << 4 | u128::from(char::from(*digits.next()?).to_digit(16)?))
+    })?;
+    digits.next().is_none().then_some(bits.to_be_bytes())
+}

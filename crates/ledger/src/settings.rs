@@ -1,0 +1,111 @@
+//! What the agent tells a tenant: its budget on each device.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::ledger::Use;
+use crate::{FORMAT_VERSION, MOST_DEVICES};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"gpuslset");
+const HEADER_WORDS: usize = 16;
+const DEVICE_WORDS: usize = 16;
+const DEVICE_COUNT: usize = 2;
+/// 1 while allocations past the budget are refused.
+pub const ENFORCING: usize = 3;
+const BUDGET: usize = 2;
+const OVERHEAD: usize = 3;
+
+/// The words of a new file, for each device's UUID and budget.
+pub fn compose(
+    enforcing: bool,
+    budgets: &[([u8; 16], u64)],
+) -> impl Iterator<Item = u64> + use<'_> {
+    fn padded<const N: usize>(words: [u64; 4]) -> [u64; N] {
+        core::array::from_fn(|at| words.get(at).copied().unwrap_or(0))
+    }
+    let header = [MAGIC, FORMAT_VERSION, budgets.len() as u64, enforcing.into()];
+    let devices = budgets.iter().flat_map(|(uuid, bytes)| {
+        let uuid = u128::from_be_bytes(*uuid);
+        padded::<DEVICE_WORDS>([(uuid >> 64) as u64, uuid as u64, *bytes, 0])
+    });
+    padded::<HEADER_WORDS>(header).into_iter().chain(devices)
+}
+
+/// The word that holds a device's [`Overhead`].
+pub fn overhead_word(device: usize) -> usize {
+    HEADER_WORDS + device * DEVICE_WORDS + OVERHEAD
+}
+
+/// Memory that the driver holds for a tenant beyond what its ledger shows, as last measured.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Overhead {
+    pub bytes: u64,
+    /// How many contexts there were then; 0 if nothing has been measured.
+    pub contexts: u64,
+}
+
+impl Overhead {
+    /// One word, so that a reader never pairs one measurement's bytes with another's contexts.
+    pub fn to_word(self) -> u64 {
+        Use { bytes: self.bytes, contexts: self.contexts }.to_word()
+    }
+
+    fn from_word(word: u64) -> Self {
+        let Use { bytes, contexts } = Use::from_word(word);
+        Self { bytes, contexts }
+    }
+
+    /// What so many contexts are charged now. Those that have ended take their part with them and
+    /// new ones cost `estimate`, so this stays about right while the agent is down.
+    pub fn of(self, contexts: u64, estimate: u64) -> u64 {
+        match contexts.checked_sub(self.contexts) {
+            Some(newer) => self.bytes.saturating_add(newer.saturating_mul(estimate)),
+            None => self.bytes.checked_div(self.contexts).unwrap_or(0) * contexts,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings<'a> {
+    header: &'a [AtomicU64; HEADER_WORDS],
+    devices: &'a [[AtomicU64; DEVICE_WORDS]],
+}
+
+#[derive(Clone, Copy)]
+pub struct Device<'a>(&'a [AtomicU64; DEVICE_WORDS]);
+
+impl<'a> Settings<'a> {
+    /// None for anything but whole settings of this format.
+    pub fn new(words: &'a [AtomicU64]) -> Option<Self> {
+        let (header, rest) = words.split_first_chunk::<HEADER_WORDS>()?;
+        let count = usize::try_from(header[DEVICE_COUNT].load(Relaxed)).ok()?;
+        let is_known =
+            [header[0].load(Relaxed), header[1].load(Relaxed)] == [MAGIC, FORMAT_VERSION];
+        let devices = rest.as_chunks().0.get(..count)?;
+        (is_known && count <= MOST_DEVICES).then_some(Self { header, devices })
+    }
+
+    pub fn is_enforcing(self) -> bool {
+        self.header[ENFORCING].load(Relaxed) != 0
+    }
+
+    /// In the order of the ledger's accounts.
+    pub fn devices(self) -> impl ExactSizeIterator<Item = Device<'a>> {
+        self.devices.iter().map(Device)
+    }
+}
+
+impl Device<'_> {
+    pub fn uuid(self) -> [u8; 16] {
+        (u128::from(self.0[0].load(Relaxed)) << 64 | u128::from(self.0[1].load(Relaxed)))
+            .to_be_bytes()
+    }
+
+    pub fn budget(self) -> u64 {
+        self.0[BUDGET].load(Relaxed)
+    }
+
+    pub fn overhead(self) -> Overhead {
+        Overhead::from_word(self.0[OVERHEAD].load(Relaxed))
+    }
+}

@@ -1,0 +1,139 @@
+#![cfg(test)]
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use gpuslice_ledger::ledger::{self, Ledger, Use};
+use gpuslice_ledger::parse_uuid;
+use gpuslice_ledger::settings::{self, Overhead, Settings};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const BUDGET: u64 = 1000;
+
+fn shared(words: impl IntoIterator<Item = u64>) -> Vec<AtomicU64> {
+    words.into_iter().map(AtomicU64::new).collect()
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Allocate(u64),
+    Free,
+    Kill,
+    /// After its word is raised, and before it has looked at the others.
+    KillWhileAllocating(u64),
+}
+
+fn steps() -> impl Strategy<Value = Vec<(usize, Step)>> {
+    let step = prop_oneof![
+        4 => (1..600u64).prop_map(Step::Allocate),
+        2 => Just(Step::Free),
+        1 => Just(Step::Kill),
+        1 => (1..600u64).prop_map(Step::KillWhileAllocating),
+    ];
+    prop::collection::vec((0..5usize, step), 0..80)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(4),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn under_random_kills_exactly_what_fits_is_granted(steps in steps()) {
+        let words = shared(ledger::compose(1));
+        let ledger = Ledger::new(&words, 1).unwrap();
+        let account = ledger.account(0).unwrap();
+        let mut alive: [Option<Vec<u64>>; 5] = Default::default();
+        for (seat, step) in steps {
+            let really: u64 = alive.iter().flatten().flatten().sum();
+            let dead: Vec<_> = (0..5).filter(|it| *it != seat && alive[*it].is_none()).collect();
+            let held = alive[seat].get_or_insert_with(|| {
+                ledger.take_seat(seat);
+                Vec::new()
+            });
+            match step {
+                Step::Allocate(bytes) => {
+                    let attempt = || account.try_add(seat, Use::bytes(bytes), |it| it.bytes <= BUDGET);
+                    let granted = attempt() || {
+                        dead.into_iter().for_each(|seat| ledger.clear_seat(seat));
+                        attempt()
+                    };
+                    prop_assert_eq!(granted, really + bytes <= BUDGET);
+                    held.extend(granted.then_some(bytes));
+                }
+                Step::Free => account.remove(seat, Use::bytes(held.pop().unwrap_or(0))),
+                Step::Kill => alive[seat] = None,
+                Step::KillWhileAllocating(bytes) => {
+                    account.add(seat, Use::bytes(bytes));
+                    alive[seat] = None;
+                }
+            }
+        }
+        (0..5).filter(|seat| alive[*seat].is_none()).for_each(|seat| ledger.clear_seat(seat));
+        prop_assert_eq!(account.total().bytes, alive.iter().flatten().flatten().sum::<u64>());
+    }
+}
+
+#[test]
+fn racing_processes_never_pass_the_budget_together() {
+    let words = shared(ledger::compose(1));
+    let ledger = Ledger::new(&words, 1).unwrap();
+    let (account, holders, grants) =
+        (ledger.account(0).unwrap(), AtomicU32::new(0), AtomicU32::new(0));
+    let race = |seat| {
+        ledger.take_seat(seat);
+        for _ in 0..100_000 {
+            if account.try_add(seat, Use::bytes(600), |total| total.bytes <= BUDGET) {
+                assert_eq!(holders.fetch_add(1, SeqCst), 0);
+                grants.fetch_add(1, SeqCst);
+                holders.fetch_sub(1, SeqCst);
+                account.remove(seat, Use::bytes(600));
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..4).for_each(|seat| _ = scope.spawn(move || race(seat))));
+    assert!(grants.into_inner() > 0);
+    assert_eq!(account.total(), Use::default());
+}
+
+/// Running pods map files like these, so every release must read and write them the same.
+#[test]
+fn format_1_keeps_its_words() {
+    let uuid = parse_uuid(b"GPU-00000000-0000-0001-0000-0000000000ff").unwrap();
+    let mut stored = [0; 32];
+    stored[..4].copy_from_slice(&[0x7465_736c_7375_7067, 1, 1, 1]);
+    stored[16..19].copy_from_slice(&[1, 0xff, 4096]);
+    assert!(settings::compose(true, &[(uuid, 4096)]).eq(stored));
+    stored[settings::overhead_word(0)] = 2 << 48 | 300;
+    let words = shared(stored);
+    let device = Settings::new(&words).unwrap().devices().next().unwrap();
+    assert_eq!((device.uuid(), device.budget()), (uuid, 4096));
+    assert_eq!(
+        (stored[19], device.overhead()),
+        (2 << 48 | 300, Overhead { bytes: 300, contexts: 2 })
+    );
+
+    let words = shared(ledger::compose(2));
+    let ledger = Ledger::new(&words, 2).unwrap();
+    let account = ledger.account(1).unwrap();
+    ledger.take_seat(5);
+    ledger.unknown_calls().store(9, SeqCst);
+    account.set_context_estimate(100);
+    account.add(5, Use { bytes: 7, contexts: 1 });
+    account.record_refusal(33);
+    let set = words.iter().map(|word| word.load(SeqCst)).enumerate().filter(|(_, it)| *it != 0);
+    let header = [(0, 0x6764_6c6c_7375_7067), (1, 1), (2, 6), (3, 9)];
+    let second = [(1056, 107), (1057, 1), (1058, 33), (1059, 100), (1077, 1 << 48 | 7)];
+    assert_eq!((words.len(), set.collect()), (2096, [&header[..], &second].concat()));
+    assert!(Ledger::new(&words[..2095], 2).is_none());
+}
+
+#[test]
+fn overhead_follows_the_contexts() {
+    let measured = Overhead { bytes: 900, contexts: 3 };
+    assert_eq!([0, 1, 3, 5].map(|contexts| measured.of(contexts, 100)), [0, 300, 900, 1100]);
+    assert_eq!(Overhead::default().of(2, 100), 200);
+}

@@ -1,0 +1,125 @@
+//! Contexts, each of which costs memory of its own and takes its blocks with it when it goes.
+
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
+
+use gpuslice_ledger::MOST_DEVICES;
+use gpuslice_ledger::ledger::Use;
+
+use crate::abi::*;
+use crate::ffi::driver;
+use crate::ffi::sync::Mutex;
+use crate::table::{self, Table};
+use crate::tenant::Tenant;
+use crate::{blocks, graphs};
+
+pub struct Contexts {
+    /// The devices of those that are not primary. Green contexts are part of a primary one.
+    created: Mutex<Table<Ordinal>>,
+    /// By ordinal: whether the primary context is charged.
+    primary: [AtomicBool; MOST_DEVICES],
+}
+
+impl Contexts {
+    pub fn new() -> Self {
+        Self { created: Mutex::default(), primary: [const { AtomicBool::new(false) }; _] }
+    }
+
+    /// Returns whether that is a change.
+    fn set_primary(&self, device: Ordinal, charged: bool) -> bool {
+        let flag = self.primary.get(device as usize);
+        flag.is_some_and(|it| it.load(Relaxed) != charged && it.swap(charged, Relaxed) != charged)
+    }
+
+    fn has_primary(&self, device: Ordinal) -> bool {
+        self.primary.get(device as usize).is_some_and(|flag| flag.load(Relaxed))
+    }
+}
+
+/// What a context is charged until it is measured. Most of it is room for every resident thread.
+pub fn estimate(device: Ordinal) -> u64 {
+    const MULTIPROCESSORS: u32 = 16;
+    const THREADS_ON_EACH: u32 = 39;
+    let [multiprocessors, threads] = [MULTIPROCESSORS, THREADS_ON_EACH]
+        .map(|it| driver::device_attribute(device, it).map_or(0, i32::unsigned_abs));
+    32 * MIB + 2048 * u64::from(multiprocessors.saturating_mul(threads))
+}
+
+/// The calling thread's context and its device, if that has a budget.
+pub fn current(tenant: &Tenant) -> Option<(Handle, Ordinal)> {
+    let device = driver::current_device().filter(|device| tenant.budget(*device).is_some())?;
+    let context = driver::current_context()?;
+    // The runtime can bring up a primary context through private calls.
+    if !tenant.contexts.has_primary(device)
+        && !tenant.contexts.created.lock().contains_key(&(context as u64))
+        && tenant.contexts.set_primary(device, true)
+    {
+        tenant.charge(device, Use::CONTEXT);
+    }
+    Some((context, device))
+}
+
+pub fn create(
+    tenant: &Tenant,
+    out: Out<Handle>,
+    device: Ordinal,
+    call: impl FnOnce() -> Status,
+) -> Status {
+    let Some(out) = out else { return call() };
+    if !tenant.reserve(device, Use::CONTEXT) {
+        return OUT_OF_MEMORY;
+    }
+    let status = call();
+    let uncharged = match status {
+        SUCCESS => table::put(&mut tenant.contexts.created.lock(), out.get() as u64, device),
+        _ => Some(device),
+    };
+    uncharged.into_iter().for_each(|device| tenant.credit(device, Use::CONTEXT));
+    status
+}
+
+pub fn destroy(tenant: &Tenant, context: Handle, call: impl FnOnce() -> Status) -> Status {
+    let device = tenant.contexts.created.lock().remove(&(context as u64));
+    let status = call();
+    match device {
+        Some(device) if status == SUCCESS => {
+            tenant.credit(device, Use::CONTEXT);
+            blocks::forget(tenant, |_, owner| owner == context);
+            graphs::settle(tenant, device);
+        }
+        Some(device) => _ = table::put(&mut tenant.contexts.created.lock(), context as u64, device),
+        None => {}
+    }
+    status
+}
+
+pub fn retain_primary(tenant: &Tenant, device: Ordinal, call: impl FnOnce() -> Status) -> Status {
+    if tenant.contexts.has_primary(device) {
+        return call();
+    }
+    if !tenant.reserve(device, Use::CONTEXT) {
+        return OUT_OF_MEMORY;
+    }
+    let status = call();
+    if status != SUCCESS || !tenant.contexts.set_primary(device, true) {
+        tenant.credit(device, Use::CONTEXT);
+    }
+    status
+}
+
+/// A release or a reset. The driver is asked whether the context is gone, since it alone knows of
+/// every reference.
+pub fn release_primary(tenant: &Tenant, device: Ordinal, call: impl FnOnce() -> Status) -> Status {
+    let status = call();
+    if status == SUCCESS
+        && driver::is_primary_active(device) == Some(false)
+        && tenant.contexts.set_primary(device, false)
+    {
+        tenant.credit(device, Use::CONTEXT);
+        let created = tenant.contexts.created.lock();
+        blocks::forget(tenant, |on, owner| on == device && !created.contains_key(&(owner as u64)));
+        drop(created);
+        graphs::settle(tenant, device);
+    }
+    status
+}

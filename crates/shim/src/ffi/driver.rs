@@ -1,0 +1,150 @@
+//! The shim's own questions to the driver. Each is none if the driver is too old for it, or refuses.
+
+use alloc::vec::Vec;
+
+use super::loader::Entry;
+use super::sys::keeping_errno;
+use crate::abi::*;
+
+const NOT_FOUND: Status = 500;
+
+/// Calls the driver's function of this name and these parameter types.
+macro_rules! call {
+    ($symbol:ident($($argument:expr => $type:ty),*)) => {{
+        static ENTRY: Entry = Entry::new(stringify!($symbol));
+        ENTRY.address().map_or(NOT_FOUND, |address| {
+            // SAFETY: the types are the header's, and each pointer is to a live value of its type.
+            let function = unsafe { core::mem::transmute::<usize, extern "C" fn($($type),*) -> Status>(address) };
+            keeping_errno(|| function($($argument),*))
+        })
+    }};
+}
+
+fn answer<T: Default>(ask: impl FnOnce(&mut T) -> Status) -> Option<T> {
+    let mut value = T::default();
+    (ask(&mut value) == SUCCESS).then_some(value)
+}
+
+pub fn device_count() -> Option<Ordinal> {
+    answer(|count| call!(cuDeviceGetCount(count => &mut i32)))
+}
+
+/// Only the newer call tells a MIG instance from its GPU.
+pub fn device_uuid(device: Ordinal) -> Option<[u8; 16]> {
+    answer(|uuid| call!(cuDeviceGetUuid_v2(uuid => &mut [u8; 16], device => Ordinal)))
+        .or_else(|| answer(|uuid| call!(cuDeviceGetUuid(uuid => &mut [u8; 16], device => Ordinal))))
+}
+
+pub fn device_attribute(device: Ordinal, which: u32) -> Option<i32> {
+    answer(|value| call!(cuDeviceGetAttribute(value => &mut i32, which => u32, device => Ordinal)))
+}
+
+pub fn current_context() -> Option<Handle> {
+    answer(|context| call!(cuCtxGetCurrent(context => &mut Handle)))
+}
+
+pub fn current_device() -> Option<Ordinal> {
+    answer(|device| call!(cuCtxGetDevice(device => &mut Ordinal)))
+}
+
+pub fn is_primary_active(device: Ordinal) -> Option<bool> {
+    let state = answer(
+        |active| call!(cuDevicePrimaryCtxGetState(device => Ordinal, &mut 0 => &mut u32, active => &mut i32)),
+    );
+    state.map(|active| active != 0)
+}
+
+/// Before CUDA 12.8 a stream cannot be asked, and is taken to be the current context's.
+pub fn stream_device(stream: Handle) -> Option<Ordinal> {
+    static NEWER: Entry = Entry::new("cuStreamGetDevice");
+    match NEWER.address() {
+        Some(_) => answer(|it| call!(cuStreamGetDevice(stream => Handle, it => &mut Ordinal))),
+        None => current_device(),
+    }
+}
+
+pub fn is_outside_capture(stream: Handle) -> bool {
+    answer(|status| call!(cuStreamIsCapturing(stream => Handle, status => &mut u32))) == Some(0)
+}
+
+/// Keeps `work` from breaking a capture that this or another thread has open.
+pub fn despite_capture<T>(work: impl FnOnce() -> T) -> T {
+    const RELAXED: u32 = 2;
+    let exchange = |mode: &mut u32| call!(cuThreadExchangeStreamCaptureMode(mode => &mut u32));
+    let mut mode = RELAXED;
+    let (is_exchanged, result) = (exchange(&mut mode) == SUCCESS, work());
+    if is_exchanged {
+        exchange(&mut mode);
+    }
+    result
+}
+
+pub fn default_pool(device: Ordinal) -> Option<Handle> {
+    answer(|pool| call!(cuDeviceGetDefaultMemPool(pool => &mut Handle, device => Ordinal)))
+}
+
+pub fn current_pool(device: Ordinal) -> Option<Handle> {
+    answer(|pool| call!(cuDeviceGetMemPool(pool => &mut Handle, device => Ordinal)))
+}
+
+pub fn pool_bytes(pool: Handle, which: u32) -> Option<u64> {
+    despite_capture(|| {
+        answer(
+            |bytes| call!(cuMemPoolGetAttribute(pool => Handle, which => u32, bytes => &mut u64)),
+        )
+    })
+}
+
+pub fn trim_pool(pool: Handle) -> Status {
+    call!(cuMemPoolTrimTo(pool => Handle, 0 => u64))
+}
+
+pub fn free_in_stream(address: u64, stream: Handle) -> Status {
+    call!(cuMemFreeAsync(address => u64, stream => Handle))
+}
+
+pub fn graph_nodes(graph: Handle) -> Option<Vec<Handle>> {
+    let list = |nodes: *mut Handle, count: &mut usize| call!(cuGraphGetNodes(graph => Handle, nodes => *mut Handle, count => &mut usize));
+    let mut count = answer(|count| list(core::ptr::null_mut(), count))?;
+    let mut nodes = Vec::new();
+    nodes.try_reserve_exact(count).ok()?;
+    nodes.resize(count, 0);
+    let is_listed = count == 0 || list(nodes.as_mut_ptr(), &mut count) == SUCCESS;
+    nodes.truncate(count);
+    is_listed.then_some(nodes)
+}
+
+pub fn node_kind(node: Handle) -> Option<u32> {
+    answer(|kind| call!(cuGraphNodeGetType(node => Handle, kind => &mut u32)))
+}
+
+pub fn allocation(node: Handle) -> Option<AllocationNode> {
+    answer(|it| call!(cuGraphMemAllocNodeGetParams(node => Handle, it => &mut AllocationNode)))
+}
+
+pub fn child_graph(node: Handle) -> Option<Handle> {
+    answer(|graph| call!(cuGraphChildGraphNodeGetGraph(node => Handle, graph => &mut Handle)))
+}
+
+pub fn upload(executable: Handle, stream: Handle) -> Status {
+    call!(cuGraphUpload(executable => Handle, stream => Handle))
+}
+
+pub fn graph_bytes(device: Ordinal) -> Option<u64> {
+    const RESERVED: u32 = 2;
+    despite_capture(|| {
+        answer(
+            |it| call!(cuDeviceGetGraphMemAttribute(device => Ordinal, RESERVED => u32, it => &mut u64)),
+        )
+    })
+}
+
+pub fn trim_graphs(device: Ordinal) -> Status {
+    call!(cuDeviceGraphMemTrim(device => Ordinal))
+}
+
+pub fn nvml_uuid(device: Handle) -> Option<[u8; 16]> {
+    let mut text = [0u8; 96];
+    let status = call!(nvmlDeviceGetUUID(device => Handle, &mut text => &mut [u8; 96], 96 => u32));
+    gpuslice_ledger::parse_uuid(text.split(|byte| *byte == 0).next().filter(|_| status == SUCCESS)?)
+}

@@ -1,0 +1,187 @@
+//! Every call that is wrapped, in every variant that NVIDIA's headers have.
+#![allow(non_snake_case)]
+
+use super::loader::{Entry, Name};
+use crate::abi::*;
+use crate::tenant::{self, Tenant};
+use crate::{arrays, blocks, contexts, graphs, pools, queries, resolver, vmm};
+
+/// What the stubs that stand in for a missing driver answer.
+const NO_CUDA: Status = 34;
+const NO_NVML: Status = 12;
+
+pub struct Hook {
+    pub entry: Entry,
+    /// The name that `cuGetProcAddress` knows it by.
+    pub family: &'static str,
+    /// The CUDA version from which that name means this variant.
+    pub since: i32,
+    wrapper: fn() -> usize,
+}
+
+impl Hook {
+    pub fn wrapper(&self) -> usize {
+        (self.wrapper)()
+    }
+
+    pub fn is_per_thread(&self) -> bool {
+        self.entry.symbol.ends_with("_ptsz")
+    }
+}
+
+pub fn all_hooks() -> impl Iterator<Item = &'static Hook> {
+    ALWAYS.iter().chain(IN_TENANTS).copied()
+}
+
+/// Each entry is `family: [symbol since, ...] (parameters) => body`. In a body, `$call` makes the
+/// driver's call with the same arguments, and `$stream` names a stream so that a null one keeps
+/// this variant's meaning.
+macro_rules! hooks {
+    ($list:ident, |$call:ident, $stream:ident| $($family:ident: [$($symbol:ident $since:literal),+] $parameters:tt => $body:expr;)*) => {
+        $($(hooks!(@one $call $stream $family $symbol $since $parameters $body);)+)*
+        static $list: &[&Hook] = &[$($(&$symbol::HOOK,)+)*];
+    };
+    (@one $call:ident $stream:ident $family:ident $symbol:ident $since:literal ($($name:ident: $type:ty),*) $body:expr) => {
+        mod $symbol {
+            use super::*;
+
+            pub static HOOK: Hook = Hook {
+                entry: Entry::new(stringify!($symbol)),
+                family: stringify!($family),
+                since: $since,
+                wrapper: || wrapper as *const () as usize,
+            };
+
+            // See exports.map.
+            core::arch::global_asm!(concat!(
+                ".symver gpuslice_", stringify!($symbol), ", ", stringify!($symbol), "@GPUSLICE"
+            ));
+
+            #[unsafe(export_name = concat!("gpuslice_", stringify!($symbol)))]
+            extern "C" fn wrapper($($name: $type),*) -> Status {
+                let Some(address) = HOOK.entry.onward() else {
+                    return if HOOK.family.starts_with("nvml") { NO_NVML } else { NO_CUDA };
+                };
+                // SAFETY: the address is of the function of this name, whose parameters these are.
+                let real = unsafe { core::mem::transmute::<usize, extern "C" fn($($type),*) -> Status>(address) };
+                let $call = move || real($($name),*);
+                #[allow(unused_variables)]
+                let $stream = |given: Handle| match given {
+                    0 if stringify!($symbol).ends_with("_ptsz") => PER_THREAD_STREAM,
+                    _ => given,
+                };
+                $body
+            }
+        }
+    };
+}
+
+/// The same for calls that pass straight through until the process has joined its tenant.
+macro_rules! tenant_hooks {
+    ($list:ident, |$tenant:ident, $call:ident, $stream:ident| $($family:ident: [$($symbol:ident $since:literal),+] ($($parameters:tt)*) => $body:expr;)*) => {
+        hooks! { $list, |$call, $stream| $($family: [$($symbol $since),+] ($($parameters)*) => match Tenant::current() {
+            Some($tenant) => $body,
+            None => $call(),
+        };)* }
+    };
+}
+
+hooks! { ALWAYS, |call, named|
+    cuInit: [cuInit 2000] (flags: u32) => tenant::init(call);
+    cuGetProcAddress: [cuGetProcAddress 11030] (name: Name, out: Out<usize>, version: i32, flags: u64)
+        => resolver::resolve((name, out), (version, flags), call);
+    cuGetProcAddress: [cuGetProcAddress_v2 12000] (name: Name, out: Out<usize>, version: i32, flags: u64, found: usize)
+        => resolver::resolve((name, out), (version, flags), call);
+
+    nvmlDeviceGetMemoryInfo: [nvmlDeviceGetMemoryInfo 0] (device: Handle, out: Out<NvmlMemory>)
+        => queries::nvml_memory(device, out, call);
+    nvmlDeviceGetMemoryInfo: [nvmlDeviceGetMemoryInfo_v2 0] (device: Handle, out: Out<NvmlMemoryV2>)
+        => queries::nvml_memory_v2(device, out, call);
+}
+
+tenant_hooks! { IN_TENANTS, |tenant, call, named|
+    cuMemGetInfo: [cuMemGetInfo 2000] (free: Out<u32>, total: Out<u32>) => queries::memory_info(tenant, (free, total), call);
+    cuMemGetInfo: [cuMemGetInfo_v2 3020] (free: Out<u64>, total: Out<u64>) => queries::memory_info(tenant, (free, total), call);
+    cuDeviceTotalMem: [cuDeviceTotalMem 2000] (total: Out<u32>, device: Ordinal) => queries::total_memory(tenant, total, device, call);
+    cuDeviceTotalMem: [cuDeviceTotalMem_v2 3020] (total: Out<u64>, device: Ordinal) => queries::total_memory(tenant, total, device, call);
+
+    cuCtxCreate: [cuCtxCreate 2000, cuCtxCreate_v2 3020] (out: Out<Handle>, flags: u32, device: Ordinal)
+        => contexts::create(tenant, out, device, call);
+    cuCtxCreate: [cuCtxCreate_v3 11040] (out: Out<Handle>, affinity: usize, count: i32, flags: u32, device: Ordinal)
+        => contexts::create(tenant, out, device, call);
+    cuCtxCreate: [cuCtxCreate_v4 12050] (out: Out<Handle>, parameters: usize, flags: u32, device: Ordinal)
+        => contexts::create(tenant, out, device, call);
+    cuCtxDestroy: [cuCtxDestroy 2000, cuCtxDestroy_v2 4000] (context: Handle) => contexts::destroy(tenant, context, call);
+    // Unless the caller has attached to it too, this destroys the context. Too little is then charged, never too much.
+    cuCtxDetach: [cuCtxDetach 2000] (context: Handle) => contexts::destroy(tenant, context, call);
+    cuDevicePrimaryCtxRetain: [cuDevicePrimaryCtxRetain 7000] (out: Out<Handle>, device: Ordinal)
+        => contexts::retain_primary(tenant, device, call);
+    cuDevicePrimaryCtxRelease: [cuDevicePrimaryCtxRelease 7000, cuDevicePrimaryCtxRelease_v2 11000] (device: Ordinal)
+        => contexts::release_primary(tenant, device, call);
+    cuDevicePrimaryCtxReset: [cuDevicePrimaryCtxReset 7000, cuDevicePrimaryCtxReset_v2 11000] (device: Ordinal)
+        => contexts::release_primary(tenant, device, call);
+
+    cuMemAlloc: [cuMemAlloc 2000] (out: Out<u32>, bytes: u32) => blocks::allocate(tenant, out, bytes.into(), call);
+    cuMemAlloc: [cuMemAlloc_v2 3020] (out: Out<u64>, bytes: u64) => blocks::allocate(tenant, out, bytes, call);
+    cuMemAllocManaged: [cuMemAllocManaged 6000] (out: Out<u64>, bytes: u64, flags: u32) => blocks::allocate(tenant, out, bytes, call);
+    cuMemAllocPitch: [cuMemAllocPitch 2000] (out: Out<u32>, pitch: Out<u32>, width: u32, height: u32, element: u32)
+        => blocks::allocate_pitched(tenant, (out, pitch), (width, height), call);
+    cuMemAllocPitch: [cuMemAllocPitch_v2 3020] (out: Out<u64>, pitch: Out<u64>, width: u64, height: u64, element: u32)
+        => blocks::allocate_pitched(tenant, (out, pitch), (width, height), call);
+    cuMemFree: [cuMemFree 2000] (address: u32) => blocks::free(tenant, address.into(), call);
+    cuMemFree: [cuMemFree_v2 3020] (address: u64) => blocks::free(tenant, address, call);
+
+    cuArrayCreate: [cuArrayCreate 2000] (out: Out<u64>, array: Option<&Array2d<u32>>)
+        => blocks::allocate(tenant, out, arrays::bytes_2d(array), call);
+    cuArrayCreate: [cuArrayCreate_v2 3020] (out: Out<u64>, array: Option<&Array2d<u64>>)
+        => blocks::allocate(tenant, out, arrays::bytes_2d(array), call);
+    cuArray3DCreate: [cuArray3DCreate 2000] (out: Out<u64>, array: Option<&Array3d<u32>>)
+        => blocks::allocate(tenant, out, arrays::bytes_3d(array, 1), call);
+    cuArray3DCreate: [cuArray3DCreate_v2 3020] (out: Out<u64>, array: Option<&Array3d<u64>>)
+        => blocks::allocate(tenant, out, arrays::bytes_3d(array, 1), call);
+    cuMipmappedArrayCreate: [cuMipmappedArrayCreate 5000] (out: Out<u64>, array: Option<&Array3d<u64>>, levels: u32)
+        => blocks::allocate(tenant, out, arrays::bytes_3d(array, levels), call);
+    cuArrayDestroy: [cuArrayDestroy 2000] (array: u64) => blocks::free(tenant, array, call);
+    cuMipmappedArrayDestroy: [cuMipmappedArrayDestroy 5000] (array: u64) => blocks::free(tenant, array, call);
+
+    cuMemAllocAsync: [cuMemAllocAsync 11020, cuMemAllocAsync_ptsz 11020] (out: Out<u64>, bytes: u64, stream: Handle)
+        => pools::allocate(tenant, out, (bytes, None, named(stream)), call);
+    cuMemAllocFromPoolAsync: [cuMemAllocFromPoolAsync 11020, cuMemAllocFromPoolAsync_ptsz 11020]
+        (out: Out<u64>, bytes: u64, pool: Handle, stream: Handle)
+        => pools::allocate(tenant, out, (bytes, Some(pool), named(stream)), call);
+    cuMemFreeAsync: [cuMemFreeAsync 11020, cuMemFreeAsync_ptsz 11020] (address: u64, stream: Handle) => blocks::free(tenant, address, call);
+    cuMemPoolCreate: [cuMemPoolCreate 11020] (out: Out<Handle>, properties: Option<&Properties>)
+        => pools::learn(tenant, out, properties.map(|it| (it.kind, it.location)), call);
+    cuMemGetDefaultMemPool: [cuMemGetDefaultMemPool 13000] (out: Out<Handle>, location: Option<&Location>, kind: u32)
+        => pools::learn(tenant, out, location.map(|it| (kind, *it)), call);
+    cuMemGetMemPool: [cuMemGetMemPool 13000] (out: Out<Handle>, location: Option<&Location>, kind: u32)
+        => pools::learn(tenant, out, location.map(|it| (kind, *it)), call);
+    cuMemPoolDestroy: [cuMemPoolDestroy 11020] (pool: Handle) => pools::destroy(tenant, pool, call);
+    cuMemPoolTrimTo: [cuMemPoolTrimTo 11020] (pool: Handle, keep: u64) => pools::settle_after(tenant, call);
+    cuStreamSynchronize: [cuStreamSynchronize 2000, cuStreamSynchronize_ptsz 7000] (stream: Handle) => pools::settle_after(tenant, call);
+    cuEventSynchronize: [cuEventSynchronize 2000] (event: Handle) => pools::settle_after(tenant, call);
+    cuCtxSynchronize: [cuCtxSynchronize 2000] () => pools::settle_after(tenant, call);
+    cuCtxSynchronize: [cuCtxSynchronize_v2 13000] (context: Handle) => pools::settle_after(tenant, call);
+
+    cuMemCreate: [cuMemCreate 10020] (out: Out<u64>, bytes: u64, properties: Option<&Properties>, flags: u64)
+        => vmm::create(tenant, out, bytes, properties, call);
+    cuMemRelease: [cuMemRelease 10020] (handle: u64) => vmm::release(tenant, handle, call);
+    cuMemRetainAllocationHandle: [cuMemRetainAllocationHandle 11000] (out: Out<u64>, address: usize) => vmm::retain(tenant, out, call);
+    cuMemMap: [cuMemMap 10020] (address: u64, bytes: u64, offset: u64, handle: u64, flags: u64) => vmm::map(tenant, (address, bytes, handle), call);
+    cuMemUnmap: [cuMemUnmap 10020] (address: u64, bytes: u64) => vmm::unmap(tenant, address, bytes, call);
+
+    cuGraphInstantiate: [cuGraphInstantiate 10000, cuGraphInstantiate_v2 11000]
+        (out: Out<Handle>, graph: Handle, failed_node: usize, log: usize, log_bytes: usize)
+        => graphs::instantiate(tenant, (out, graph), None, call);
+    cuGraphInstantiateWithFlags: [cuGraphInstantiateWithFlags 11040] (out: Out<Handle>, graph: Handle, flags: u64)
+        => graphs::instantiate(tenant, (out, graph), None, call);
+    cuGraphInstantiateWithParams: [cuGraphInstantiateWithParams 12000, cuGraphInstantiateWithParams_ptsz 12000]
+        (out: Out<Handle>, graph: Handle, parameters: Option<&Instantiation>)
+        => graphs::instantiate(tenant, (out, graph), parameters, call);
+    cuGraphUpload: [cuGraphUpload 11010, cuGraphUpload_ptsz 11010] (executable: Handle, stream: Handle)
+        => graphs::run(tenant, executable, named(stream), call);
+    cuGraphLaunch: [cuGraphLaunch 10000, cuGraphLaunch_ptsz 10000] (executable: Handle, stream: Handle)
+        => graphs::run(tenant, executable, named(stream), call);
+    cuGraphExecDestroy: [cuGraphExecDestroy 10000] (executable: Handle) => graphs::destroy(tenant, executable, call);
+    cuDeviceGraphMemTrim: [cuDeviceGraphMemTrim 11040] (device: Ordinal) => graphs::settle_after_trim(tenant, device, call);
+}

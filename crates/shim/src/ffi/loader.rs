@@ -1,0 +1,203 @@
+//! Finds the driver's functions, and the loader's own, among the objects that are loaded.
+
+use core::ffi::{CStr, c_char, c_int, c_void};
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
+
+use super::elf::{Dynamic, Object};
+use super::sys::keeping_errno;
+
+const CUDA: &str = "libcuda.so.1";
+const NVML: &str = "libnvidia-ml.so.1";
+
+/// Until the CUDA driver is pinned it may be unloaded, so none of its addresses is kept.
+static IS_PINNED: AtomicBool = AtomicBool::new(false);
+
+/// A C string, or null.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Name(*const c_char);
+
+impl Name {
+    /// # Safety
+    /// `text` is null, or a C string that outlives the result.
+    pub(super) unsafe fn new(text: *const c_char) -> Self {
+        Self(text)
+    }
+
+    fn bytes(self) -> impl Iterator<Item = u8> {
+        // SAFETY: reading stops at the NUL. It is volatile so that it is not turned into a call of
+        // strlen or memcmp, which a sanitizer that is still starting cannot serve.
+        let read = move |at| {
+            (!self.0.is_null()).then(|| unsafe { self.0.add(at).cast::<u8>().read_volatile() })
+        };
+        (0..).map_while(read).take_while(|byte| *byte != 0)
+    }
+
+    pub fn is(self, text: &str) -> bool {
+        self.bytes().eq(text.bytes())
+    }
+
+    /// Whether `text` begins with this name.
+    pub fn begins(self, text: &str) -> bool {
+        let mut rest = text.bytes();
+        self.bytes().all(|byte| rest.next() == Some(byte))
+    }
+}
+
+#[repr(C)]
+struct LinkMap {
+    object: Object,
+    next: *const LinkMap,
+}
+
+#[repr(C)]
+struct Rendezvous {
+    version: c_int,
+    first: *const LinkMap,
+}
+
+// The reference is weak because musl, which honours LD_PRELOAD, has no such symbol.
+core::arch::global_asm!(
+    ".weak _r_debug",
+    ".pushsection .data.rel.ro.gpuslice_rendezvous, \"aw\"",
+    ".balign 8",
+    ".globl gpuslice_rendezvous",
+    ".hidden gpuslice_rendezvous",
+    "gpuslice_rendezvous: .quad _r_debug",
+    ".popsection",
+);
+
+unsafe extern "C" {
+    safe static gpuslice_rendezvous: usize;
+    safe static _DYNAMIC: Dynamic;
+}
+
+pub(super) fn is_this_library(object: &Object) -> bool {
+    core::ptr::eq(object.dynamic, &_DYNAMIC)
+}
+
+/// The first answer that `visit` gives, in load order. It is also told whether the object holds
+/// `address`. No object is unloaded meanwhile.
+pub(super) fn find<T>(
+    address: usize,
+    mut visit: impl FnMut(Object, bool) -> Option<T>,
+) -> Option<T> {
+    type Step<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> bool;
+    unsafe extern "C" fn each(info: *mut libc::dl_phdr_info, _: usize, step: *mut c_void) -> c_int {
+        // SAFETY: the loader gives a valid description, and `step` is the one passed below.
+        unsafe { (*step.cast::<Step>())(&*info).into() }
+    }
+    let mut found = None;
+    let mut step: Step = &mut |info| {
+        // SAFETY: the loader gives this many program headers.
+        let segments =
+            unsafe { core::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+        let start = |it: &libc::Elf64_Phdr| info.dlpi_addr.wrapping_add(it.p_vaddr) as usize;
+        let holds = segments.iter().any(|it| {
+            it.p_type == libc::PT_LOAD && address.wrapping_sub(start(it)) < it.p_memsz as usize
+        });
+        let dynamic = segments.iter().find(|it| it.p_type == libc::PT_DYNAMIC).map_or(0, start);
+        let (base, path) = (info.dlpi_addr as usize, info.dlpi_name);
+        found = visit(Object { base, path, dynamic: dynamic as *const _ }, holds);
+        found.is_some()
+    };
+    // SAFETY: `each` matches the callback's type, and `step` outlives the call.
+    keeping_errno(|| unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut step).cast()) });
+    found
+}
+
+/// The first definition in an object that was loaded after this library.
+fn next_definition(name: &str) -> impl FnMut(Object) -> Option<usize> {
+    let mut is_past = false;
+    move |object| {
+        let found = is_past.then(|| object.function(name)).flatten();
+        is_past |= is_this_library(&object);
+        found
+    }
+}
+
+/// `dlsym`, `dlopen` or `dlclose`. Sanitizers ask for `dlsym` before their `dl_iterate_phdr` works,
+/// so glibc's list is walked directly, up to a library that is never unloaded.
+pub(super) fn loader_function(name: &str) -> Option<usize> {
+    let mut next = next_definition(name);
+    // SAFETY: the address is 0 or the loader's `r_debug`, whose list links valid entries.
+    unsafe {
+        let Some(rendezvous) = (gpuslice_rendezvous as *const Rendezvous).as_ref() else {
+            return find(0, |object, _| next(object));
+        };
+        let list = core::iter::successors(rendezvous.first.as_ref(), |it| it.next.as_ref());
+        list.map(|it| it.object).find_map(next)
+    }
+}
+
+/// A handle of an object that is loaded, which keeps it so until the handle is closed.
+pub(super) fn reopen(object: Object) -> Option<usize> {
+    type Open = unsafe extern "C" fn(*const c_char, c_int) -> usize;
+    // SAFETY: that is dlopen's type, and the path is the loader's own string.
+    let handle = keeping_errno(|| unsafe {
+        let open = core::mem::transmute::<usize, Open>(loader_function("dlopen")?);
+        Some(open(object.path, libc::RTLD_LAZY | libc::RTLD_NOLOAD))
+    });
+    handle.filter(|handle| *handle != 0)
+}
+
+pub fn pin_driver() {
+    let driver = find(0, |object, _| object.is_called(CUDA).then_some(object));
+    if driver.is_some_and(|driver| !driver.can_be_unloaded() || reopen(driver).is_some())
+        || (driver.is_some() && loader_function("dlclose").is_none())
+    {
+        IS_PINNED.store(true, Relaxed);
+    }
+}
+
+pub fn own_path() -> Option<&'static CStr> {
+    let path = find(0, |object, _| is_this_library(&object).then_some(object.path))?;
+    // SAFETY: the loader keeps the string for as long as this library is loaded.
+    (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) })
+}
+
+/// A function of the CUDA driver or of NVML.
+pub struct Entry {
+    pub symbol: &'static str,
+    kept: AtomicUsize,
+}
+
+impl Entry {
+    pub const fn new(symbol: &'static str) -> Self {
+        Self { symbol, kept: AtomicUsize::new(0) }
+    }
+
+    pub(super) fn library(&self) -> &'static str {
+        if self.symbol.starts_with("nvml") { NVML } else { CUDA }
+    }
+
+    /// In the driver itself, and never in a stub that would lead back here.
+    #[inline]
+    pub fn address(&self) -> Option<usize> {
+        match self.kept.load(Relaxed) {
+            0 => self.look_up(),
+            kept => Some(kept),
+        }
+    }
+
+    #[cold]
+    fn look_up(&self) -> Option<usize> {
+        let library = self.library();
+        let found = find(0, |it, _| it.is_called(library).then(|| it.function(self.symbol)))??;
+        if library == CUDA && IS_PINNED.load(Relaxed) {
+            self.kept.store(found, Relaxed);
+        }
+        Some(found)
+    }
+
+    /// What a caller would have reached without this library. With no driver loaded, that is a
+    /// stub which loads it.
+    #[inline]
+    pub(super) fn onward(&self) -> Option<usize> {
+        self.address().or_else(|| {
+            let mut next = next_definition(self.symbol);
+            find(0, |object, _| next(object))
+        })
+    }
+}

@@ -1,0 +1,10 @@
+//! Everything that touches C, the loader or the kernel.
+
+mod dlsym;
+pub mod driver;
+mod elf;
+pub mod hooks;
+pub mod loader;
+mod runtime;
+pub mod sync;
+pub mod sys;

@@ -1,0 +1,45 @@
+//! What a library without `std` must bring itself.
+
+use core::alloc::{GlobalAlloc, Layout};
+use core::ffi::c_char;
+
+use super::sys::keeping_errno;
+
+struct HostHeap;
+
+#[global_allocator]
+static HEAP: HostHeap = HostHeap;
+
+/// What malloc guarantees on every 64-bit target.
+const MALLOC_ALIGNMENT: usize = 16;
+
+// SAFETY: blocks come from malloc, which meets every alignment that is not refused here.
+unsafe impl GlobalAlloc for HostHeap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.align() > MALLOC_ALIGNMENT {
+            return core::ptr::null_mut();
+        }
+        // SAFETY: malloc takes any size.
+        keeping_errno(|| unsafe { libc::malloc(layout.size().max(MALLOC_ALIGNMENT)) }).cast()
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, _: Layout) {
+        // SAFETY: the caller gives a block from `alloc`, once.
+        keeping_errno(|| unsafe { libc::free(block.cast()) });
+    }
+}
+
+/// Nothing here is known to panic. If it did, unwinding into C would be worse than this.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    super::sys::write_to_stderr(b"gpuslice: internal error in the preloaded library\n");
+    // SAFETY: abort has no preconditions.
+    unsafe { libc::abort() }
+}
+
+/// AddressSanitizer refuses to start behind any preloaded library, lest that replace malloc. This
+/// one does not. A program's own function of this name comes first.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}

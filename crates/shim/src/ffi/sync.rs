@@ -1,0 +1,127 @@
+//! Sharing between one process's threads.
+
+use alloc::vec::Vec;
+use core::cell::UnsafeCell;
+use core::marker::PhantomData;
+use core::ops::{Deref, DerefMut};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+
+use super::sys::{Mapping, process_id, system_call};
+
+/// None if the host is out of memory.
+pub fn leak<T>(value: T) -> Option<&'static T> {
+    let mut home = Vec::new();
+    home.try_reserve_exact(1).ok()?;
+    home.push(value);
+    home.leak().first()
+}
+
+const FREE: u32 = 0;
+const HELD: u32 = 1;
+const AWAITED: u32 = 2;
+
+/// Never held across a call that waits for the GPU. Not pthread's, which old glibc keeps in a
+/// library that the host may not have.
+#[derive(Default)]
+pub struct Mutex<T> {
+    state: AtomicU32,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the value is reached only through a guard, of which there is one at a time.
+unsafe impl<T: Send> Sync for Mutex<T> {}
+
+pub struct Guard<'a, T>(&'a Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub fn new(value: T) -> Self {
+        Self { state: AtomicU32::new(FREE), value: UnsafeCell::new(value) }
+    }
+
+    pub fn lock(&self) -> Guard<'_, T> {
+        if self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_err() {
+            while self.state.swap(AWAITED, Acquire) != FREE {
+                self.futex(libc::FUTEX_WAIT, AWAITED);
+            }
+        }
+        Guard(self)
+    }
+
+    fn futex(&self, operation: i32, value: u32) {
+        let operation = (operation | libc::FUTEX_PRIVATE_FLAG) as usize;
+        // SAFETY: the address is of a live 32-bit word, and there is no timeout to read.
+        unsafe {
+            system_call(libc::SYS_futex, [self.state.as_ptr() as usize, operation, value as usize])
+        };
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: this is the only guard.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this is the only guard, and it is borrowed mutably.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    fn drop(&mut self) {
+        if self.0.state.swap(FREE, Release) == AWAITED {
+            self.0.futex(libc::FUTEX_WAKE, 1);
+        }
+    }
+}
+
+/// A value that a forked child does not inherit, however the fork was made. The child thus never
+/// meets its parent's locks or seat.
+pub struct PerProcess<T: 'static> {
+    /// In a page that the kernel wipes in a child.
+    page: AtomicPtr<Page>,
+    value: PhantomData<&'static T>,
+}
+
+struct Page {
+    address: AtomicU64,
+    /// Set where the kernel is too old to wipe, before 4.14.
+    only_in_process: AtomicU64,
+}
+
+impl<T: Sync> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self { page: AtomicPtr::new(core::ptr::null_mut()), value: PhantomData }
+    }
+
+    pub fn get(&self) -> Option<&'static T> {
+        // SAFETY: `set` stores only pages that it never unmaps.
+        let page = unsafe { self.page.load(Acquire).as_ref() }?;
+        let only_in = page.only_in_process.load(Relaxed);
+        if only_in != 0 && only_in != process_id() as u64 {
+            return None;
+        }
+        // SAFETY: the address is 0, or that of the static reference given to `set`.
+        unsafe { (page.address.load(Relaxed) as *const T).as_ref() }
+    }
+
+    /// Does nothing if this process has a value already.
+    pub fn set(&self, value: &'static T) {
+        let earlier = self.page.load(Acquire);
+        let Some(mapping) = Mapping::anonymous(2).filter(|_| self.get().is_none()) else { return };
+        let page = mapping.words().as_ptr().cast::<Page>().cast_mut();
+        let only_in = if mapping.advise(libc::MADV_WIPEONFORK) { 0 } else { process_id() };
+        let address = AtomicU64::new(core::ptr::from_ref(value) as u64);
+        // SAFETY: the mapping is writable, large enough, and not yet known to anyone else.
+        unsafe { page.write(Page { address, only_in_process: AtomicU64::new(only_in as u64) }) };
+        if self.page.compare_exchange(earlier, page, AcqRel, Acquire).is_ok() {
+            core::mem::forget(mapping);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The kernel. Calls go through `syscall`, which is no cancellation point and which sanitizers and
+//! other preloads leave alone, and none of them changes the host's `errno`.
+
+use core::ffi::{CStr, c_long};
+use core::sync::atomic::AtomicU64;
+
+use gpuslice_ledger::WORD_BYTES;
+
+pub fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the location is the calling thread's own, and valid for as long as the thread is.
+    unsafe {
+        let errno = libc::__errno_location();
+        let (saved, result) = (*errno, work());
+        *errno = saved;
+        result
+    }
+}
+
+/// None if it failed.
+///
+/// # Safety
+/// The arguments must be what the kernel expects of this call.
+pub(super) unsafe fn system_call<const N: usize>(
+    number: c_long,
+    given: [usize; N],
+) -> Option<usize> {
+    let at = |position: usize| given.get(position).copied().unwrap_or(0);
+    // SAFETY: the caller's promise. The kernel ignores arguments that a call does not have.
+    let result = keeping_errno(|| unsafe {
+        libc::syscall(number, at(0), at(1), at(2), at(3), at(4), at(5))
+    });
+    (result != -1).then_some(result as usize)
+}
+
+pub fn uptime_seconds() -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is a timespec to fill.
+    unsafe {
+        system_call(
+            libc::SYS_clock_gettime,
+            [libc::CLOCK_MONOTONIC as usize, &raw mut time as usize],
+        )
+    };
+    time.tv_sec as u64
+}
+
+pub fn process_id() -> usize {
+    // SAFETY: getpid has no arguments.
+    unsafe { system_call(libc::SYS_getpid, []) }.unwrap_or(0)
+}
+
+/// Says nothing where writing would block, or would raise SIGPIPE.
+pub fn write_to_stderr(line: &[u8]) {
+    let mut stderr = libc::pollfd { fd: libc::STDERR_FILENO, events: libc::POLLOUT, revents: 0 };
+    let mut at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: one pollfd, a timeout and a buffer with its length, all alive for the calls.
+    unsafe {
+        system_call(libc::SYS_ppoll, [&raw mut stderr as usize, 1, &raw mut at_once as usize]);
+        if stderr.revents == libc::POLLOUT {
+            system_call(libc::SYS_write, [stderr.fd as usize, line.as_ptr() as usize, line.len()]);
+        }
+    }
+}
+
+pub struct File(usize);
+
+impl File {
+    pub fn open(path: &CStr, writable: bool) -> Option<Self> {
+        let access = if writable { libc::O_RDWR } else { libc::O_RDONLY };
+        let flags = access | libc::O_CLOEXEC | libc::O_NONBLOCK;
+        let arguments = [libc::AT_FDCWD as usize, path.as_ptr() as usize, flags as usize];
+        // SAFETY: the path is a C string.
+        unsafe { system_call(libc::SYS_openat, arguments) }.map(Self)
+    }
+
+    pub fn map(&self, writable: bool) -> Option<Mapping> {
+        // SAFETY: lseek takes only numbers.
+        let bytes = unsafe { system_call(libc::SYS_lseek, [self.0, 0, libc::SEEK_END as usize]) }?;
+        let protection = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
+        let mapping = Mapping::new(bytes / WORD_BYTES, protection, libc::MAP_SHARED, self.0)?;
+        // A child that kept the mapping would keep this file's locks too.
+        mapping.advise(libc::MADV_DONTFORK).then_some(mapping)
+    }
+
+    /// The lock lasts until this file is closed and every mapping made from it is gone.
+    pub fn try_lock(&self, byte: usize) -> bool {
+        self.set_lock(byte, libc::F_WRLCK)
+    }
+
+    pub fn unlock(&self, byte: usize) {
+        self.set_lock(byte, libc::F_UNLCK);
+    }
+
+    fn set_lock(&self, byte: usize, kind: i32) -> bool {
+        let (l_type, l_whence) = (kind as i16, libc::SEEK_SET as i16);
+        let lock = libc::flock { l_type, l_whence, l_start: byte as i64, l_len: 1, l_pid: 0 };
+        let arguments = [self.0, libc::F_OFD_SETLK as usize, &raw const lock as usize];
+        // SAFETY: this command reads one flock.
+        unsafe { system_call(libc::SYS_fcntl, arguments) }.is_some()
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is this value's own.
+        unsafe { system_call(libc::SYS_close, [self.0]) };
+    }
+}
+
+pub struct Mapping {
+    start: usize,
+    words: usize,
+}
+
+impl Mapping {
+    fn new(words: usize, protection: i32, flags: i32, file: usize) -> Option<Self> {
+        let arguments = [0, words * WORD_BYTES, protection as usize, flags as usize, file];
+        // SAFETY: with no address given, the mapping replaces nothing.
+        unsafe { system_call(libc::SYS_mmap, arguments) }.map(|start| Self { start, words })
+    }
+
+    pub fn anonymous(words: usize) -> Option<Self> {
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        Self::new(words, protection, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, usize::MAX)
+    }
+
+    /// Only for advice about what a fork does with the mapping.
+    pub(super) fn advise(&self, advice: i32) -> bool {
+        let arguments = [self.start, self.words * WORD_BYTES, advice as usize];
+        // SAFETY: the range is this mapping's, and its contents here do not change.
+        unsafe { system_call(libc::SYS_madvise, arguments) }.is_some()
+    }
+
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the range is mapped and page-aligned for as long as `self` lives. Other processes
+        // write it too, which atomics allow; a read-only one gets only relaxed loads.
+        unsafe { core::slice::from_raw_parts(self.start as *const AtomicU64, self.words) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows the mapping any more.
+        unsafe { system_call(libc::SYS_munmap, [self.start, self.words * WORD_BYTES]) };
+    }
+}

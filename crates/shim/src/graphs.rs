@@ -1,0 +1,203 @@
+//! Graphs that allocate. They get their memory when uploaded or launched, from a cache that each
+//! device keeps, so that cache is what is charged.
+
+use alloc::vec::Vec;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
+
+use gpuslice_ledger::MOST_DEVICES;
+use gpuslice_ledger::ledger::Use;
+
+use crate::abi::*;
+use crate::ffi::driver;
+use crate::ffi::sync::Mutex;
+use crate::table::{self, Table};
+use crate::tenant::Tenant;
+
+const CHILD_GRAPH: u32 = 4;
+const ALLOCATION: u32 = 10;
+const DEEPEST_NESTING: u32 = 16;
+const UPLOAD_FLAG: u64 = 2;
+const INSTANTIATION_FAILED: u32 = 1;
+
+/// Bytes by ordinal.
+type Needs = [u64; MOST_DEVICES];
+
+pub struct Graphs {
+    /// Only those that allocate.
+    executables: Mutex<Table<Executable>>,
+    charged: Mutex<Needs>,
+    in_use: AtomicBool,
+}
+
+#[derive(Clone, Copy)]
+struct Executable {
+    needs: Needs,
+    has_fitted: bool,
+}
+
+impl Graphs {
+    pub fn new() -> Self {
+        let charged = Mutex::new([0; _]);
+        Self { executables: Mutex::default(), charged, in_use: AtomicBool::new(false) }
+    }
+}
+
+fn gather(graph: Handle, depth: u32, ranges: &mut Vec<(Ordinal, u64, u64)>) -> Option<()> {
+    for node in driver::graph_nodes(graph)? {
+        match driver::node_kind(node)? {
+            ALLOCATION => {
+                let AllocationNode { properties, bytes, address, .. } = driver::allocation(node)?;
+                ranges.try_reserve(1).ok()?;
+                let end = address.saturating_add(bytes);
+                ranges.extend(properties.location.device().map(|device| (device, address, end)));
+            }
+            CHILD_GRAPH if depth < DEEPEST_NESTING => {
+                gather(driver::child_graph(node)?, depth + 1, ranges)?;
+            }
+            _ => {}
+        }
+    }
+    Some(())
+}
+
+/// Allocations that never live together are given the same addresses, so the span that they cover
+/// is the need, and their sum is not.
+fn needs_of(graph: Handle) -> Option<Needs> {
+    let mut ranges = Vec::new();
+    gather(graph, 0, &mut ranges);
+    ranges.sort_unstable();
+    let (mut needs, mut covered) = ([0u64; MOST_DEVICES], (0, 0));
+    for &(device, start, end) in &ranges {
+        let from = if covered.0 == device { start.max(covered.1) } else { start };
+        let need = needs.get_mut(device as usize)?;
+        *need = need.saturating_add(end.saturating_sub(from));
+        covered = (device, end.max(from));
+    }
+    (!ranges.is_empty()).then_some(needs)
+}
+
+pub fn instantiate(
+    tenant: &Tenant,
+    (out, graph): (Out<Handle>, Handle),
+    parameters: Option<&Instantiation>,
+    call: impl FnOnce() -> Status,
+) -> Status {
+    let Some((out, needs)) = out.zip(needs_of(graph)) else { return call() };
+    tenant.graphs.in_use.store(true, Relaxed);
+    let status = match parameters.filter(|it| it.flags.get() & UPLOAD_FLAG != 0) {
+        None => call(),
+        Some(parameters) => {
+            with_room(tenant, &needs, call).map(|(it, _)| it).unwrap_or_else(|| {
+                parameters.result.set(INSTANTIATION_FAILED);
+                OUT_OF_MEMORY
+            })
+        }
+    };
+    if status == SUCCESS {
+        let executable = Executable { needs, has_fitted: false };
+        table::put(&mut tenant.graphs.executables.lock(), out.get() as u64, executable);
+    }
+    status
+}
+
+/// An upload or a launch.
+pub fn run(
+    tenant: &Tenant,
+    handle: Handle,
+    stream: Handle,
+    call: impl FnOnce() -> Status,
+) -> Status {
+    if !tenant.graphs.in_use.load(Relaxed) {
+        return call();
+    }
+    let executable = tenant.graphs.executables.lock().get(&(handle as u64)).copied();
+    let Some(Executable { needs, has_fitted }) =
+        executable.filter(|_| driver::is_outside_capture(stream))
+    else {
+        return call();
+    };
+    if !has_fitted {
+        // Other graphs may be using the cache. An upload shows that, and can be undone.
+        let Some((_, grown)) = with_room(tenant, &needs, || driver::upload(handle, stream)) else {
+            return OUT_OF_MEMORY;
+        };
+        if let Some((device, bytes)) = grown.filter(|(device, _)| tenant.is_over(*device)) {
+            trim(tenant, device);
+            tenant.refuse(device, Use::bytes(bytes));
+            return OUT_OF_MEMORY;
+        }
+        let mut executables = tenant.graphs.executables.lock();
+        executables.get_mut(&(handle as u64)).into_iter().for_each(|it| it.has_fitted = true);
+    }
+    with_room(tenant, &needs, call).map_or(OUT_OF_MEMORY, |(status, _)| status)
+}
+
+/// Makes the call if each cache can grow to the graph's need, and names one that did grow.
+fn with_room(
+    tenant: &Tenant,
+    needs: &Needs,
+    call: impl FnOnce() -> Status,
+) -> Option<(Status, Option<(Ordinal, u64)>)> {
+    let needed = || (0..).zip(needs.iter().copied()).filter(|(_, bytes)| *bytes > 0);
+    let mut reserved = [0; MOST_DEVICES];
+    let has_room = needed().all(|(device, bytes)| {
+        let try_growing = || {
+            let cached = tenant.graphs.charged.lock().get(device as usize).copied()?;
+            Some(Use::bytes(bytes.saturating_sub(cached)))
+                .filter(|it| tenant.try_reserve(device, *it))
+        };
+        let growth = try_growing().or_else(|| {
+            tenant.reclaim(device);
+            try_growing()
+        });
+        match growth.zip(reserved.get_mut(device as usize)) {
+            Some((growth, reserved)) => *reserved = growth.bytes,
+            None => tenant.refuse(device, Use::bytes(bytes)),
+        }
+        growth.is_some()
+    });
+    let (status, mut grown) = (has_room.then(call), None);
+    for (device, bytes) in needed() {
+        if settle(tenant, device) {
+            grown = Some((device, bytes));
+        }
+        tenant.credit(device, Use::bytes(reserved.get(device as usize).copied().unwrap_or(0)));
+    }
+    Some((status?, grown))
+}
+
+/// Charges the device's cache for what it has now, and returns whether that is more than before.
+pub fn settle(tenant: &Tenant, device: Ordinal) -> bool {
+    let mut charged = tenant.graphs.charged.lock();
+    let charged = charged.get_mut(device as usize).filter(|_| tenant.graphs.in_use.load(Relaxed));
+    let Some(charged) = charged else { return false };
+    let Some(reserved) = driver::graph_bytes(device) else { return false };
+    tenant.recharge(device, *charged, reserved);
+    reserved > core::mem::replace(charged, reserved)
+}
+
+pub fn trim(tenant: &Tenant, device: Ordinal) {
+    if tenant.graphs.in_use.load(Relaxed) {
+        settle_after_trim(tenant, device, || {
+            driver::despite_capture(|| driver::trim_graphs(device))
+        });
+    }
+}
+
+pub fn settle_after_trim(
+    tenant: &Tenant,
+    device: Ordinal,
+    call: impl FnOnce() -> Status,
+) -> Status {
+    let status = call();
+    settle(tenant, device);
+    // What fitted beside the old cache has to show it again.
+    tenant.graphs.executables.lock().values_mut().for_each(|it| it.has_fitted = false);
+    status
+}
+
+pub fn destroy(tenant: &Tenant, handle: Handle, call: impl FnOnce() -> Status) -> Status {
+    tenant.graphs.executables.lock().remove(&(handle as u64));
+    call()
+}

@@ -1,0 +1,64 @@
+//! `cuGetProcAddress`, through which the CUDA runtime finds every other call.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::abi::{Out, SUCCESS, Status};
+use crate::ffi::hooks::{Hook, all_hooks};
+use crate::ffi::loader::Name;
+use crate::tenant::Tenant;
+
+/// The newest CUDA whose headers the hooks are tested against.
+const NEWEST_KNOWN: i32 = 13050;
+const PER_THREAD_FLAG: u64 = 2;
+
+static UNREPORTED: AtomicU64 = AtomicU64::new(0);
+
+/// The driver answers first. Only an answer that is known for what it is gets replaced.
+pub fn resolve(
+    (name, out): (Name, Out<usize>),
+    (version, flags): (i32, u64),
+    call: impl FnOnce() -> Status,
+) -> Status {
+    let status = call();
+    let answered = out.filter(|out| status == SUCCESS && out.get() != 0);
+    let Some(out) = answered.filter(|_| all_hooks().any(|hook| name.is(hook.family))) else {
+        return status;
+    };
+    let listed = listed(name, version, flags);
+    // The address settles both the arguments and the kind of stream, so it comes before the list.
+    let mut candidates = listed.into_iter().chain(all_hooks().filter(|it| name.begins(it.family)));
+    let exported = candidates
+        .find(|hook| [hook.entry.address(), Some(hook.wrapper())].contains(&Some(out.get())));
+    match exported.or(listed.filter(|hook| is_certain(hook, version))) {
+        Some(hook) => out.set(hook.wrapper()),
+        None => {
+            UNREPORTED.fetch_add(1, Relaxed);
+            report_unknown();
+        }
+    }
+    status
+}
+
+/// The variant that the headers give for this request.
+fn listed(name: Name, version: i32, flags: u64) -> Option<&'static Hook> {
+    let wants_per_thread = flags & PER_THREAD_FLAG != 0;
+    all_hooks()
+        .filter(|hook| name.is(hook.family) && hook.since <= version)
+        .filter(|hook| wants_per_thread || !hook.is_per_thread())
+        .max_by_key(|hook| (hook.since, hook.is_per_thread()))
+}
+
+/// Whether the list alone can be trusted, for a driver that hands out private entry points.
+fn is_certain(hook: &Hook, version: i32) -> bool {
+    // From CUDA 12 on, the headers give this name to a call with other arguments.
+    let is_renamed = hook.family == "cuGraphInstantiate" && version >= 12000;
+    version <= NEWEST_KNOWN && !is_renamed && hook.entry.address().is_some()
+}
+
+/// Most look-ups come before `cuInit`, when there is no ledger to count them in.
+pub fn report_unknown() {
+    if let Some(tenant) = Tenant::current() {
+        tenant.ledger.unknown_calls().fetch_add(UNREPORTED.swap(0, Relaxed), Relaxed);
+    }
+}

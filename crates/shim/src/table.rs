@@ -1,0 +1,29 @@
+//! A map from addresses and handles, which gives up rather than aborts when the host has no memory.
+
+use core::hash::{BuildHasherDefault, Hasher};
+
+pub type Table<V> = hashbrown::HashMap<u64, V, BuildHasherDefault<Spreader>>;
+
+/// Gives back the value that the table does not hold: the one replaced, or `value` itself.
+pub fn put<V>(table: &mut Table<V>, key: u64, value: V) -> Option<V> {
+    if table.try_reserve(1).is_ok() { table.insert(key, value) } else { Some(value) }
+}
+
+/// Addresses are aligned, so their low bits say nothing until the high ones are folded in.
+#[derive(Default)]
+pub struct Spreader(u64);
+
+impl Hasher for Spreader {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|byte| self.write_u64((*byte).into()));
+    }
+
+    fn write_u64(&mut self, key: u64) {
+        let product = u128::from(self.0 ^ key) * 0x9e37_79b9_7f4a_7c15;
+        self.0 = product as u64 ^ (product >> 64) as u64;
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}

@@ -1,0 +1,190 @@
+//! This process as a member of its tenant: charging, crediting and refusing.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use gpuslice_ledger::MOST_DEVICES;
+use gpuslice_ledger::ledger::{Ledger, Use};
+use gpuslice_ledger::settings::Settings;
+
+use crate::abi::{MIB, Ordinal, SUCCESS, Status};
+use crate::blocks::Block;
+use crate::contexts::{self, Contexts};
+use crate::ffi::sync::{Mutex, PerProcess, leak};
+use crate::ffi::{driver, loader, sys};
+use crate::folder::{self, Budget, Folder};
+use crate::graphs::{self, Graphs};
+use crate::pools::{self, Pools};
+use crate::resolver;
+use crate::table::Table;
+use crate::text::complain;
+use crate::vmm::Vmm;
+
+/// Frameworks are refused as a matter of course, free their caches and try again.
+const SECONDS_BETWEEN_COMPLAINTS: u64 = 60;
+
+static CURRENT: PerProcess<Tenant> = PerProcess::new();
+
+pub struct Tenant {
+    settings: Settings<'static>,
+    pub ledger: Ledger<'static>,
+    /// None with a ledger of its own.
+    seat: Option<usize>,
+    /// By ordinal.
+    budgets: [Option<Budget<'static>>; MOST_DEVICES],
+    quiet_until: AtomicU64,
+    pub blocks: Mutex<Table<Block>>,
+    pub contexts: Contexts,
+    pub pools: Pools,
+    pub graphs: Graphs,
+    pub vmm: Mutex<Vmm>,
+}
+
+/// `cuInit`, from whose success on the shim has work to do.
+pub fn init(call: impl FnOnce() -> Status) -> Status {
+    let status = call();
+    if status == SUCCESS && Tenant::current().is_none() {
+        loader::pin_driver();
+        if let Some(tenant) = Tenant::join().and_then(leak) {
+            // A thread that loses this race leaves an empty seat behind.
+            CURRENT.set(tenant);
+            resolver::report_unknown();
+        }
+    }
+    status
+}
+
+impl Tenant {
+    /// None before `cuInit`, and in a forked child.
+    pub fn current() -> Option<&'static Self> {
+        CURRENT.get()
+    }
+
+    fn join() -> Option<Self> {
+        let folder = leak(Folder::join()?)?;
+        let (settings, ledger) = folder.books()?;
+        if folder.seat.is_none() && settings.is_enforcing() {
+            complain(format_args!(
+                "the shared ledger is damaged, full or out of reach, so this process counts only its own GPU memory"
+            ));
+        }
+        let count = driver::device_count().unwrap_or(0);
+        let budgets = core::array::from_fn(|ordinal| {
+            let device = Some(ordinal as Ordinal).filter(|device| *device < count)?;
+            let budget = folder.budget(driver::device_uuid(device)?)?;
+            budget.account.set_context_estimate(contexts::estimate(device));
+            Some(budget)
+        });
+        Some(Self {
+            settings,
+            ledger,
+            seat: folder.seat,
+            budgets,
+            quiet_until: AtomicU64::new(0),
+            blocks: Mutex::default(),
+            contexts: Contexts::new(),
+            pools: Pools::default(),
+            graphs: Graphs::new(),
+            vmm: Mutex::default(),
+        })
+    }
+
+    /// None for a device that is not shared, or of which the tenant holds no slot.
+    pub fn budget(&self, device: Ordinal) -> Option<Budget<'static>> {
+        *self.budgets.get(usize::try_from(device).ok()?)?
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = Ordinal> {
+        (0..MOST_DEVICES as Ordinal).filter(|device| self.budget(*device).is_some())
+    }
+
+    pub fn is_enforcing(&self) -> bool {
+        self.settings.is_enforcing()
+    }
+
+    /// Charges `more` if it fits, and otherwise records a refusal.
+    pub fn reserve(&self, device: Ordinal, more: Use) -> bool {
+        let granted = self.try_reserve(device, more) || {
+            self.reclaim(device);
+            self.try_reserve(device, more)
+        };
+        if !granted {
+            self.refuse(device, more);
+        }
+        granted
+    }
+
+    pub fn try_reserve(&self, device: Ordinal, more: Use) -> bool {
+        let Some(budget) = self.budget(device) else { return true };
+        let fits = |total: Use| {
+            // A first context is let in whatever an earlier one was measured at.
+            budget.with_overhead(total) <= budget.device.budget()
+                || total == Use::CONTEXT
+                || !self.is_enforcing()
+        };
+        more == Use::default() || budget.account.try_add(self.seat.unwrap_or(0), more, fits)
+    }
+
+    /// For memory that the driver has already given.
+    pub fn charge(&self, device: Ordinal, more: Use) {
+        if let Some(budget) = self.budget(device) {
+            budget.account.add(self.seat.unwrap_or(0), more);
+        }
+    }
+
+    pub fn credit(&self, device: Ordinal, less: Use) {
+        if let Some(budget) = self.budget(device) {
+            budget.account.remove(self.seat.unwrap_or(0), less);
+        }
+    }
+
+    pub fn recharge(&self, device: Ordinal, before: u64, after: u64) {
+        let (before, after) = (Use::bytes(before).bytes, Use::bytes(after).bytes);
+        if after > before {
+            self.charge(device, Use::bytes(after - before));
+        } else if after < before {
+            self.credit(device, Use::bytes(before - after));
+        }
+    }
+
+    /// Whether the tenant is past its budget even without its dead processes.
+    pub fn is_over(&self, device: Ordinal) -> bool {
+        let is_over = || self.budget(device).is_some_and(|it| it.used() > it.device.budget());
+        self.is_enforcing() && is_over() && {
+            self.clear_dead_seats();
+            is_over()
+        }
+    }
+
+    pub fn clear_dead_seats(&self) {
+        if self.seat.is_some() {
+            folder::clear_dead_seats(self.ledger);
+        }
+    }
+
+    /// Frees what is only cached, as the driver does before it runs out.
+    pub fn reclaim(&self, device: Ordinal) {
+        self.clear_dead_seats();
+        pools::trim(self, device);
+        graphs::trim(self, device);
+    }
+
+    pub fn refuse(&self, device: Ordinal, wanted: Use) {
+        let Some(budget) = self.budget(device) else { return };
+        let (what, bytes) = match wanted.contexts {
+            0 => ("an allocation", wanted.bytes),
+            _ => ("a context", budget.account.context_estimate()),
+        };
+        budget.account.record_refusal(bytes);
+        let now = sys::uptime_seconds();
+        let quiet = |until| (until <= now).then_some(now + SECONDS_BETWEEN_COMPLAINTS);
+        if self.quiet_until.fetch_update(Relaxed, Relaxed, quiet).is_ok() {
+            complain(format_args!(
+                "refused {what} of {} MiB on GPU {device}: {} MiB of the {} MiB memory budget is in use",
+                bytes.div_ceil(MIB),
+                budget.used() / MIB,
+                budget.device.budget() / MIB,
+            ));
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Virtual memory management. Memory is charged when it is created, and credited once its last
+//! handle and its last mapping are gone.
+
+use alloc::vec::Vec;
+
+use gpuslice_ledger::ledger::Use;
+
+use crate::abi::*;
+use crate::table::{self, Table};
+use crate::tenant::Tenant;
+
+#[derive(Default)]
+pub struct Vmm {
+    /// By a number of ours, since the driver may reuse a handle before a release has returned.
+    backings: Table<Backing>,
+    numbers_by_handle: Table<u64>,
+    /// By address.
+    mappings: Table<Mapped>,
+    last_number: u64,
+}
+
+struct Backing {
+    handle: u64,
+    device: Ordinal,
+    bytes: u64,
+    references: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Mapped {
+    bytes: u64,
+    /// None for imported or host memory.
+    backing: Option<u64>,
+}
+
+impl Vmm {
+    fn refer(&mut self, handle: u64) -> Option<u64> {
+        let number = *self.numbers_by_handle.get(&handle)?;
+        self.backings.get_mut(&number)?.references += 1;
+        Some(number)
+    }
+
+    fn let_go(&mut self, tenant: &Tenant, number: Option<u64>) -> Option<()> {
+        let references = &mut self.backings.get_mut(&number?)?.references;
+        *references = references.saturating_sub(1);
+        if *references == 0 {
+            let Backing { handle, device, bytes, .. } = self.backings.remove(&number?)?;
+            if self.numbers_by_handle.get(&handle) == number.as_ref() {
+                self.numbers_by_handle.remove(&handle);
+            }
+            tenant.credit(device, Use::bytes(bytes));
+        }
+        Some(())
+    }
+
+    /// One call may unmap several neighbouring mappings.
+    fn take_mappings(&mut self, mut address: u64, bytes: u64) -> Vec<(u64, Mapped)> {
+        let (mut taken, end) = (Vec::new(), address.saturating_add(bytes));
+        while address < end && taken.try_reserve(1).is_ok() {
+            let later = || self.mappings.keys().filter(|it| (address..end).contains(it)).min();
+            let next = self.mappings.get_key_value(&address).map(|(it, _)| it).or_else(later);
+            let Some((start, mapped)) =
+                next.copied().and_then(|it| self.mappings.remove_entry(&it))
+            else {
+                break;
+            };
+            taken.push((start, mapped));
+            address = start.saturating_add(mapped.bytes);
+        }
+        taken
+    }
+
+    fn put_mapping(&mut self, tenant: &Tenant, address: u64, mapped: Mapped) {
+        let unheld = table::put(&mut self.mappings, address, mapped);
+        self.let_go(tenant, unheld.and_then(|mapped| mapped.backing));
+    }
+}
+
+pub fn create(
+    tenant: &Tenant,
+    out: Out<u64>,
+    bytes: u64,
+    properties: Option<&Properties>,
+    call: impl FnOnce() -> Status,
+) -> Status {
+    let device = properties.and_then(|properties| properties.location.device());
+    let Some((out, device)) = out.zip(device) else { return call() };
+    if !tenant.reserve(device, Use::bytes(bytes)) {
+        return OUT_OF_MEMORY;
+    }
+    let status = call();
+    let vmm = &mut *tenant.vmm.lock();
+    vmm.last_number += 1;
+    let is_recorded = status == SUCCESS && vmm.numbers_by_handle.try_reserve(1).is_ok() && {
+        let backing = Backing { handle: out.get(), device, bytes, references: 1 };
+        table::put(&mut vmm.backings, vmm.last_number, backing).is_none()
+    };
+    if is_recorded {
+        table::put(&mut vmm.numbers_by_handle, out.get(), vmm.last_number);
+    } else {
+        tenant.credit(device, Use::bytes(bytes));
+    }
+    status
+}
+
+pub fn release(tenant: &Tenant, handle: u64, call: impl FnOnce() -> Status) -> Status {
+    let number = tenant.vmm.lock().numbers_by_handle.get(&handle).copied();
+    let status = call();
+    tenant.vmm.lock().let_go(tenant, number.filter(|_| status == SUCCESS));
+    status
+}
+
+pub fn retain(tenant: &Tenant, out: Out<u64>, call: impl FnOnce() -> Status) -> Status {
+    let status = call();
+    if let (SUCCESS, Some(out)) = (status, out) {
+        tenant.vmm.lock().refer(out.get());
+    }
+    status
+}
+
+pub fn map(
+    tenant: &Tenant,
+    (address, bytes, handle): (u64, u64, u64),
+    call: impl FnOnce() -> Status,
+) -> Status {
+    let status = call();
+    if status == SUCCESS {
+        let mut vmm = tenant.vmm.lock();
+        let backing = vmm.refer(handle);
+        vmm.put_mapping(tenant, address, Mapped { bytes, backing });
+    }
+    status
+}
+
+pub fn unmap(tenant: &Tenant, address: u64, bytes: u64, call: impl FnOnce() -> Status) -> Status {
+    let taken = tenant.vmm.lock().take_mappings(address, bytes);
+    let status = call();
+    let mut vmm = tenant.vmm.lock();
+    for (address, mapped) in taken {
+        match status {
+            SUCCESS => _ = vmm.let_go(tenant, mapped.backing),
+            _ => vmm.put_mapping(tenant, address, mapped),
+        }
+    }
+    status
+}

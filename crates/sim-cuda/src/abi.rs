@@ -1,0 +1,134 @@
+//! CUDA's C types.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+
+/// Pointers in C, opaque to the caller.
+pub type Handle = u64;
+pub type Ordinal = i32;
+/// A pointer that the callee fills, and that the caller may have left null.
+pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+pub type Answer<T = ()> = Result<T, Error>;
+
+pub const MIB: u64 = 1 << 20;
+pub const PAGE: u64 = 2 * MIB;
+pub const ALLOCATION_NODE: u32 = 10;
+
+macro_rules! errors {
+    ($($variant:ident = $code:literal $name:literal $text:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Error { $($variant = $code,)* }
+
+        /// A code's name and description.
+        pub fn describe(code: u32) -> Answer<(&'static CStr, &'static CStr)> {
+            match code {
+                0 => Ok((c"CUDA_SUCCESS", c"no error")),
+                $($code => Ok(($name, $text)),)*
+                _ => Err(Error::InvalidValue),
+            }
+        }
+    };
+}
+
+errors! {
+    InvalidValue = 1 c"CUDA_ERROR_INVALID_VALUE" c"invalid argument",
+    OutOfMemory = 2 c"CUDA_ERROR_OUT_OF_MEMORY" c"out of memory",
+    NotInitialized = 3 c"CUDA_ERROR_NOT_INITIALIZED" c"initialization error",
+    NoDevice = 100 c"CUDA_ERROR_NO_DEVICE" c"no CUDA-capable device is detected",
+    InvalidDevice = 101 c"CUDA_ERROR_INVALID_DEVICE" c"invalid device ordinal",
+    InvalidContext = 201 c"CUDA_ERROR_INVALID_CONTEXT" c"invalid device context",
+    InvalidHandle = 400 c"CUDA_ERROR_INVALID_HANDLE" c"invalid resource handle",
+    IllegalState = 401 c"CUDA_ERROR_ILLEGAL_STATE" c"the operation cannot be performed in the present state",
+    NotFound = 500 c"CUDA_ERROR_NOT_FOUND" c"named symbol not found",
+    NotReady = 600 c"CUDA_ERROR_NOT_READY" c"device not ready",
+    ContextIsDestroyed = 709 c"CUDA_ERROR_CONTEXT_IS_DESTROYED" c"context is destroyed",
+    NotSupported = 801 c"CUDA_ERROR_NOT_SUPPORTED" c"operation not supported",
+    CaptureUnsupported = 900 c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED" c"operation not permitted when stream is capturing",
+    CaptureInvalidated = 901 c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED" c"operation failed due to a previous error during capture",
+    Unknown = 999 c"CUDA_ERROR_UNKNOWN" c"unknown error",
+}
+
+pub fn code(answer: Answer) -> u32 {
+    answer.err().map_or(0, |error| error as u32)
+}
+
+/// Does nothing without a place for the result.
+pub fn put<T>(out: Out<T>, answer: impl FnOnce() -> Answer<T>) -> Answer {
+    out.ok_or(Error::InvalidValue)?.write(answer()?);
+    Ok(())
+}
+
+pub fn given<T>(pointer: Option<T>) -> Answer<T> {
+    pointer.ok_or(Error::InvalidValue)
+}
+
+pub fn round_up(bytes: u64, unit: u64) -> Answer<u64> {
+    bytes.checked_next_multiple_of(unit).ok_or(Error::OutOfMemory)
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Location {
+    pub kind: u32,
+    pub id: i32,
+}
+
+impl Location {
+    /// None for the host.
+    pub fn device(self) -> Answer<Option<Ordinal>> {
+        match self.kind {
+            1 => Ok(Some(self.id)),
+            2..=4 => Ok(None),
+            _ => Err(Error::InvalidValue),
+        }
+    }
+}
+
+#[repr(C)]
+pub struct AllocationProperties {
+    pub kind: u32,
+    pub handle_types: u32,
+    pub location: Location,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct PoolProperties {
+    pub kind: u32,
+    pub handle_types: u32,
+    pub location: Location,
+    pub rest: [u8; 72],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct AllocationNode {
+    pub properties: PoolProperties,
+    pub access: usize,
+    pub access_count: usize,
+    pub bytes: u64,
+    pub address: u64,
+}
+
+#[repr(C)]
+pub struct Instantiation {
+    pub flags: u64,
+    pub upload_stream: Handle,
+    pub failed_node: Handle,
+    pub result: u32,
+}
+
+#[repr(C)]
+pub struct Array2d {
+    pub extent: [u64; 2],
+    pub format: u32,
+    pub channels: u32,
+}
+
+#[repr(C)]
+pub struct Array3d {
+    pub extent: [u64; 3],
+    pub format: u32,
+    pub channels: u32,
+    pub flags: u32,
+}

@@ -1,0 +1,127 @@
+//! Contexts and modules, which take memory that no allocation asks for.
+
+use std::cell::RefCell;
+
+use crate::abi::{Answer, Error, Handle, MIB, Ordinal, PAGE, round_up};
+use crate::driver::Driver;
+
+const MODULE_BYTES: u64 = 4 * MIB;
+const HEAP_LIMIT: u32 = 2;
+
+thread_local!(static STACK: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) });
+
+pub struct Context {
+    pub device: Ordinal,
+    own_bytes: u64,
+    heap_bytes: u64,
+    /// The bytes of the small blocks, which share pages.
+    pub small_bytes: u64,
+}
+
+pub fn top() -> Handle {
+    STACK.try_with(|stack| stack.borrow().last().copied()).ok().flatten().unwrap_or(0)
+}
+
+pub fn push(context: Handle) {
+    _ = STACK.try_with(|stack| stack.borrow_mut().push(context));
+}
+
+pub fn pop() -> Answer<Handle> {
+    STACK.try_with(|stack| stack.borrow_mut().pop()).ok().flatten().ok_or(Error::InvalidContext)
+}
+
+impl Driver {
+    pub fn context(&mut self, handle: Handle) -> Answer<&mut Context> {
+        match handle {
+            0 => Err(Error::InvalidContext),
+            _ => self.contexts.get_mut(&handle).ok_or(Error::ContextIsDestroyed),
+        }
+    }
+
+    pub fn current_device(&mut self) -> Answer<Ordinal> {
+        Ok(self.context(top())?.device)
+    }
+
+    fn open_context(&mut self, handle: Handle, device: Ordinal) -> Answer<Handle> {
+        let (multiprocessors, threads) = self.device(device)?.card.model.multiprocessors();
+        let own_bytes = round_up(30 * MIB + 1800 * u64::from(multiprocessors * threads), PAGE)?;
+        self.take(device, own_bytes)?;
+        self.contexts.insert(handle, Context { device, own_bytes, heap_bytes: 0, small_bytes: 0 });
+        Ok(handle)
+    }
+
+    fn close_context(&mut self, handle: Handle) -> Answer {
+        let owned = self.blocks.iter().filter(|(_, block)| block.context == handle);
+        owned
+            .map(|(key, _)| *key)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .try_for_each(|it| self.free(it))?;
+        self.streams.retain(|_, stream| stream.context != handle);
+        let context = self.contexts.remove(&handle).ok_or(Error::InvalidContext)?;
+        self.give_back(context.device, context.own_bytes + context.heap_bytes);
+        Ok(())
+    }
+
+    pub fn create_context(&mut self, device: Ordinal) -> Answer<Handle> {
+        let handle = self.new_handle();
+        self.open_context(handle, device).inspect(|handle| push(*handle))
+    }
+
+    pub fn destroy_context(&mut self, handle: Handle) -> Answer {
+        if handle == 0 || self.devices.iter().any(|device| device.primary == Some(handle)) {
+            return Err(Error::InvalidContext);
+        }
+        self.close_context(handle)?;
+        if top() == handle { pop().map(drop) } else { Ok(()) }
+    }
+
+    pub fn active_primary(&mut self, device: Ordinal) -> Answer<Option<Handle>> {
+        Ok(self.device(device)?.primary.filter(|handle| self.contexts.contains_key(handle)))
+    }
+
+    pub fn retain_primary(&mut self, device: Ordinal) -> Answer<Handle> {
+        let unused = self.new_handle();
+        let handle = *self.device(device)?.primary.get_or_insert(unused);
+        if self.active_primary(device)?.is_none() {
+            self.open_context(handle, device)?;
+        }
+        self.device(device)?.retained += 1;
+        Ok(handle)
+    }
+
+    pub fn release_primary(&mut self, device: Ordinal) -> Answer {
+        let retained = &mut self.device(device)?.retained;
+        *retained = retained.checked_sub(1).ok_or(Error::InvalidContext)?;
+        if *retained == 0 { self.reset_primary(device) } else { Ok(()) }
+    }
+
+    pub fn reset_primary(&mut self, device: Ordinal) -> Answer {
+        self.active_primary(device)?.map_or(Ok(()), |handle| self.close_context(handle))
+    }
+
+    /// Only the kernels' heap takes memory here.
+    pub fn set_limit(&mut self, which: u32, value: u64) -> Answer {
+        let device = self.current_device()?;
+        if which == HEAP_LIMIT {
+            let bytes = round_up(value, PAGE)?;
+            self.take(device, bytes)?;
+            let earlier = std::mem::replace(&mut self.context(top())?.heap_bytes, bytes);
+            self.give_back(device, earlier);
+        }
+        Ok(())
+    }
+
+    /// The image is not read: every module has every function.
+    pub fn load_module(&mut self) -> Answer<Handle> {
+        let handle = self.new_handle();
+        self.add_block(handle, MODULE_BYTES).map(|()| handle)
+    }
+
+    pub fn function(&mut self, module: Handle, name: String) -> Answer<Handle> {
+        self.blocks.get(&module).ok_or(Error::InvalidHandle)?;
+        let handle = self.new_handle();
+        self.functions.insert(handle, name);
+        Ok(handle)
+    }
+}

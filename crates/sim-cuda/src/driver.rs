@@ -1,0 +1,110 @@
+//! This process's state in the driver.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, PoisonError};
+
+use gpuslice_sim::FOLDER_VARIABLE;
+use gpuslice_sim::clients::Clients;
+use gpuslice_sim::folder::Folder;
+
+use crate::abi::{Answer, Error, Handle, PAGE, round_up};
+use crate::contexts::Context;
+use crate::devices::{self, Device};
+use crate::graphs::{Executable, Node};
+use crate::memory::Block;
+use crate::pools::Pool;
+use crate::streams::Stream;
+use crate::vmm::{Backing, Mapping};
+
+static DRIVER: Mutex<Option<Driver>> = Mutex::new(None);
+/// The process that started the driver. A child of it cannot use CUDA, as on a real one.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+pub struct Driver {
+    pub folder: Folder,
+    pub clients: Clients,
+    pub row: u64,
+    /// By ordinal.
+    pub devices: Vec<Device>,
+    pub contexts: BTreeMap<Handle, Context>,
+    pub functions: BTreeMap<Handle, String>,
+    pub streams: BTreeMap<Handle, Stream>,
+    /// By address or handle.
+    pub blocks: BTreeMap<u64, Block>,
+    pub pools: BTreeMap<Handle, Pool>,
+    pub backings: BTreeMap<Handle, Backing>,
+    /// By address.
+    pub mappings: BTreeMap<u64, Mapping>,
+    /// Each with its nodes in order.
+    pub graphs: BTreeMap<Handle, Vec<Handle>>,
+    pub nodes: BTreeMap<Handle, Node>,
+    pub executables: BTreeMap<Handle, Executable>,
+    last_handle: Handle,
+    next_address: u64,
+    _hold: File,
+}
+
+pub fn init(flags: u32) -> Answer {
+    if flags != 0 {
+        return Err(Error::InvalidValue);
+    }
+    if ![0, std::process::id()].contains(&OWNER.load(Relaxed)) {
+        return Err(Error::NotInitialized);
+    }
+    let mut driver = DRIVER.lock().unwrap_or_else(PoisonError::into_inner);
+    if driver.is_none() {
+        *driver = Driver::open().ok().filter(|it| !it.devices.is_empty());
+        driver.as_ref().ok_or(Error::NoDevice)?;
+        OWNER.store(std::process::id(), Relaxed);
+    }
+    Ok(())
+}
+
+pub fn with<T>(call: impl FnOnce(&mut Driver) -> Answer<T>) -> Answer<T> {
+    if OWNER.load(Relaxed) != std::process::id() {
+        return Err(Error::NotInitialized);
+    }
+    let mut driver = DRIVER.lock().unwrap_or_else(PoisonError::into_inner);
+    call(driver.as_mut().ok_or(Error::NotInitialized)?)
+}
+
+impl Driver {
+    fn open() -> std::io::Result<Self> {
+        let path = std::env::var_os(FOLDER_VARIABLE).ok_or(std::io::ErrorKind::NotFound)?;
+        let mut folder = Folder::open(path.as_ref())?;
+        let clients = Clients::of(path.as_ref())?;
+        Ok(Self {
+            _hold: folder.hold_driver()?,
+            devices: devices::visible(folder.machine()?),
+            row: clients.join()?,
+            folder,
+            clients,
+            contexts: BTreeMap::new(),
+            functions: BTreeMap::new(),
+            streams: BTreeMap::new(),
+            blocks: BTreeMap::new(),
+            pools: BTreeMap::new(),
+            backings: BTreeMap::new(),
+            mappings: BTreeMap::new(),
+            graphs: BTreeMap::new(),
+            nodes: BTreeMap::new(),
+            executables: BTreeMap::new(),
+            last_handle: 0x5000_0000,
+            next_address: 0x7000_0000_0000,
+        })
+    }
+
+    pub fn new_handle(&mut self) -> Handle {
+        self.last_handle += 0x10;
+        self.last_handle
+    }
+
+    pub fn new_addresses(&mut self, bytes: u64) -> Answer<u64> {
+        let end =
+            self.next_address.checked_add(round_up(bytes, PAGE)?).ok_or(Error::OutOfMemory)?;
+        Ok(std::mem::replace(&mut self.next_address, end))
+    }
+}

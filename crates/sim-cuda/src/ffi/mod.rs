@@ -1,0 +1,268 @@
+//! The exported functions. Each trusts its caller's pointers as far as the driver does.
+
+#[macro_use]
+mod resolver;
+
+use std::ffi::{CStr, c_char};
+
+use gpuslice_sim::CUDA_VERSION;
+
+use crate::abi::*;
+use crate::contexts::{self, top};
+use crate::driver::{self, with};
+use crate::graphs::Node;
+use crate::streams::{CAPTURE_MODE, synchronize};
+use crate::vmm::whole_pages;
+use resolver::Variant;
+
+unsafe extern "C" {
+    safe fn malloc(bytes: usize) -> usize;
+    fn free(block: usize);
+}
+
+fn text(pointer: *const c_char) -> Answer<String> {
+    // SAFETY: the pointer is not null, and the driver's contract is a NUL-terminated string.
+    given((!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()))
+}
+
+/// Copies as many items as fit, and returns how many that is.
+fn fill<T: Copy>(start: *mut T, capacity: usize, items: &[T]) -> Answer<usize> {
+    let count = given((!start.is_null()).then_some(capacity.min(items.len())))?;
+    // SAFETY: the C caller gave this capacity for the pointer.
+    unsafe { start.copy_from_nonoverlapping(items.as_ptr(), count) };
+    Ok(count)
+}
+
+type Arguments<'a> = Option<&'a Option<&'a u64>>;
+
+/// A kernel named `spin` takes as many nanoseconds as its first argument says, and any other none.
+fn launch(function: Handle, stream: Handle, arguments: Arguments) -> Answer {
+    with(|it| {
+        let spins = it.functions.get(&function).ok_or(Error::InvalidHandle)? == "spin";
+        it.launch(stream, if spins { *given(*given(arguments)?)? } else { 0 })
+    })
+}
+
+export! {
+    [cuInit 2000] (flags: u32) { driver::init(flags) }
+    [cuDriverGetVersion 2020] (version: Out<i32>) { put(version, || Ok(CUDA_VERSION)) }
+    [cuGetErrorName 6000] (code: u32, name: Out<*const c_char>) { put(name, || Ok(describe(code)?.0.as_ptr())) }
+    [cuGetErrorString 6000] (code: u32, text: Out<*const c_char>) { put(text, || Ok(describe(code)?.1.as_ptr())) }
+    [cuGetExportTable 3000] (_table: usize, _id: usize) { Err(Error::NotSupported) }
+    [cuGetProcAddress 11030] (name: *const c_char, out: Out<usize>, version: i32, flags: u64) {
+        put(out, || resolver::resolve(VARIANTS, &text(name)?, version, flags)?.map_err(|_| Error::NotFound))
+    }
+    // An unknown name is a success with a null answer.
+    [cuGetProcAddress_v2 12000] (name: *const c_char, out: Out<usize>, version: i32, flags: u64, result: Out<u32>) {
+        let found = resolver::resolve(VARIANTS, &text(name)?, version, flags)?;
+        put(out, || Ok(*found.as_ref().unwrap_or(&0)))?;
+        result.into_iter().zip([found.err().map_or(0, |miss| miss as u32)]).for_each(|(to, it)| _ = to.write(it));
+        Ok(())
+    }
+
+    [cuDeviceGetCount 2000] (count: Out<i32>) { put(count, || with(|it| Ok(it.devices.len() as i32))) }
+    [cuDeviceGet 2000] (out: Out<Ordinal>, device: Ordinal) { put(out, || with(|it| it.device(device).map(|_| device))) }
+    [cuDeviceGetName 2000] (name: *mut u8, capacity: i32, device: Ordinal) {
+        let (product, room) = (with(|it| Ok(it.device(device)?.card.model.product))?, given(usize::try_from(capacity - 1).ok())?);
+        fill(name, room + 1, format!("{product:.room$}\0").as_bytes()).map(drop)
+    }
+    [cuDeviceGetUuid 9020, cuDeviceGetUuid_v2 11040] (uuid: Out<[u8; 16]>, device: Ordinal) {
+        put(uuid, || with(|it| Ok(it.device(device)?.uuid())))
+    }
+    [cuDeviceTotalMem_v2 3020] (bytes: Out<u64>, device: Ordinal) { put(bytes, || with(|it| Ok(it.device(device)?.total_bytes()))) }
+    [cuDeviceGetAttribute 2000] (value: Out<u32>, which: u32, device: Ordinal) { put(value, || with(|it| it.device(device)?.attribute(which))) }
+
+    [cuDevicePrimaryCtxRetain 7000] (out: Out<Handle>, device: Ordinal) { put(out, || with(|it| it.retain_primary(device))) }
+    [cuDevicePrimaryCtxRelease 7000, cuDevicePrimaryCtxRelease_v2 11000] (device: Ordinal) { with(|it| it.release_primary(device)) }
+    [cuDevicePrimaryCtxReset 7000, cuDevicePrimaryCtxReset_v2 11000] (device: Ordinal) { with(|it| it.reset_primary(device)) }
+    [cuDevicePrimaryCtxGetState 7000] (device: Ordinal, flags: Out<u32>, active: Out<i32>) {
+        put(active, || with(|it| Ok(it.active_primary(device)?.is_some().into())))?;
+        put(flags, || Ok(0))
+    }
+    [cuCtxCreate_v2 3020] (out: Out<Handle>, _flags: u32, device: Ordinal) { put(out, || with(|it| it.create_context(device))) }
+    [cuCtxCreate_v3 11040] (out: Out<Handle>, _affinity: usize, _count: i32, _flags: u32, device: Ordinal) {
+        put(out, || with(|it| it.create_context(device)))
+    }
+    [cuCtxCreate_v4 12050] (out: Out<Handle>, _parameters: usize, _flags: u32, device: Ordinal) {
+        put(out, || with(|it| it.create_context(device)))
+    }
+    [cuCtxDestroy 2000, cuCtxDestroy_v2 4000] (context: Handle) { with(|it| it.destroy_context(context)) }
+    [cuCtxGetCurrent 4000] (out: Out<Handle>) { put(out, || with(|_| Ok(top()))) }
+    [cuCtxSetCurrent 4000] (context: Handle) {
+        with(|it| {
+            let context = (context != 0).then(|| it.context(context).map(|_| context)).transpose()?;
+            _ = contexts::pop();
+            context.into_iter().for_each(contexts::push);
+            Ok(())
+        })
+    }
+    [cuCtxPushCurrent_v2 4000] (context: Handle) { with(|it| it.context(context).map(|_| contexts::push(context))) }
+    [cuCtxPopCurrent_v2 4000] (out: Out<Handle>) {
+        with(|_| contexts::pop()).map(|context| out.into_iter().for_each(|out| _ = out.write(context)))
+    }
+    [cuCtxGetDevice 2000] (out: Out<Ordinal>) { put(out, || with(|it| it.current_device())) }
+    [cuCtxGetDevice_v2 13000] (out: Out<Ordinal>, context: Handle) {
+        put(out, || with(|it| Ok(it.context(if context == 0 { top() } else { context })?.device)))
+    }
+    [cuCtxSetLimit 3010] (which: u32, value: u64) { with(|it| it.set_limit(which, value)) }
+    [cuCtxSynchronize 2000] () { synchronize(None) }
+    [cuCtxSynchronize_v2 13000] (context: Handle) {
+        contexts::push(if context == 0 { top() } else { context });
+        synchronize(None).and(contexts::pop().map(drop))
+    }
+
+    [cuModuleLoad 2000, cuModuleLoadData 2000, cuModuleLoadFatBinary 2000] (out: Out<Handle>, _image: usize) {
+        put(out, || with(|it| it.load_module()))
+    }
+    [cuModuleLoadDataEx 2010] (out: Out<Handle>, _image: usize, _count: u32, _options: usize, _values: usize) {
+        put(out, || with(|it| it.load_module()))
+    }
+    [cuModuleGetFunction 2000] (out: Out<Handle>, module: Handle, name: *const c_char) {
+        put(out, || with(|it| it.function(module, text(name)?)))
+    }
+    [cuLaunchKernel 4000, cuLaunchKernel_ptsz 7000]
+    (function: Handle, _gx: u32, _gy: u32, _gz: u32, _bx: u32, _by: u32, _bz: u32, _shared: u32, stream: Handle, arguments: Arguments, _extra: usize) {
+        launch(function, stream, arguments)
+    }
+
+    [cuStreamCreate 2000] (out: Out<Handle>, _flags: u32) { put(out, || with(|it| it.create_stream())) }
+    [cuStreamCreateWithPriority 5050] (out: Out<Handle>, _flags: u32, _priority: i32) { put(out, || with(|it| it.create_stream())) }
+    [cuStreamDestroy_v2 4000] (stream: Handle) { with(|it| it.streams.remove(&stream).map(drop).ok_or(Error::InvalidHandle)) }
+    [cuStreamGetDevice 12080, cuStreamGetDevice_ptsz 12080] (stream: Handle, out: Out<Ordinal>) { put(out, || with(|it| it.stream_device(stream))) }
+    [cuStreamSynchronize 2000, cuStreamSynchronize_ptsz 7000] (stream: Handle) { synchronize(Some(stream)) }
+    [cuStreamQuery 2000, cuStreamQuery_ptsz 7000] (stream: Handle) {
+        with(|it| it.time_left(Some(stream)))?.is_zero().then_some(()).ok_or(Error::NotReady)
+    }
+    [cuStreamBeginCapture_v2 10010] (stream: Handle, mode: u32) { with(|it| it.begin_capture(stream, mode)) }
+    [cuStreamBeginCapture_v2_ptsz 10010] (stream: Handle, mode: u32) { with(|it| it.begin_capture(stream.max(2), mode)) }
+    [cuStreamEndCapture 10000, cuStreamEndCapture_ptsz 10000] (stream: Handle, out: Out<Handle>) { put(out, || with(|it| it.end_capture(stream))) }
+    [cuStreamIsCapturing 10000, cuStreamIsCapturing_ptsz 10000] (stream: Handle, out: Out<u32>) {
+        put(out, || with(|it| Ok(it.stream(stream)?.capture_status())))
+    }
+    [cuThreadExchangeStreamCaptureMode 10010] (mode: Option<&mut u32>) { given(mode).map(|mode| *mode = CAPTURE_MODE.replace(*mode)) }
+
+    [cuMemGetInfo_v2 3020] (free: Out<u64>, total: Out<u64>) {
+        with(|it| {
+            let device = it.current_device()?;
+            let answers = [it.free_bytes(device)?, it.device(device)?.total_bytes()];
+            [free, total].into_iter().zip(answers).for_each(|(out, bytes)| _ = put(out, || Ok(bytes)));
+            Ok(())
+        })
+    }
+    [cuMemAlloc_v2 3020] (out: Out<u64>, bytes: u64) { put(out, || with(|it| it.allocate(bytes))) }
+    [cuMemAllocManaged 6000] (out: Out<u64>, bytes: u64, flags: u32) {
+        put(out, || with(|it| it.allocate(given((1..=2).contains(&flags).then_some(bytes))?)))
+    }
+    [cuMemAllocPitch_v2 3020] (out: Out<u64>, pitch: Out<u64>, width: u64, height: u64, element: u32) {
+        let pitch = given(pitch)?;
+        put(out, || with(|it| it.allocate_pitched(width, height, element)).map(|(address, bytes)| (address, pitch.write(bytes)).0))
+    }
+    [cuMemFree_v2 3020, cuArrayDestroy 2000, cuMipmappedArrayDestroy 5000, cuModuleUnload 2000, cuIpcCloseMemHandle 4010] (key: u64) {
+        with(|it| it.free(key))
+    }
+    [cuMemAllocHost_v2 3020] (out: Out<usize>, bytes: usize) { put(out, || Some(malloc(bytes)).filter(|it| *it != 0).ok_or(Error::OutOfMemory)) }
+    [cuMemHostAlloc 2020] (out: Out<usize>, bytes: usize, _flags: u32) { put(out, || Some(malloc(bytes)).filter(|it| *it != 0).ok_or(Error::OutOfMemory)) }
+    [cuMemFreeHost 2000] (block: usize) {
+        // SAFETY: the driver's contract is a block from one of the two calls above.
+        unsafe { free(block) };
+        Ok(())
+    }
+    [cuIpcGetMemHandle 4010] (out: Out<[u8; 64]>, address: u64) { put(out, || with(|it| given(it.blocks.get(&address)).map(|_| [1; 64]))) }
+    // The handle and the flags come after `out`, and are not read.
+    [cuIpcOpenMemHandle 4010, cuIpcOpenMemHandle_v2 11000] (out: Out<u64>) { put(out, || with(|it| it.import())) }
+
+    [cuArrayCreate_v2 3020] (out: Out<Handle>, array: Option<&Array2d>) {
+        let &Array2d { extent: [width, height], format, channels } = given(array)?;
+        put(out, || with(|it| it.create_array(&Array3d { extent: [width, height, 0], format, channels, flags: 0 }, 1)))
+    }
+    [cuArray3DCreate_v2 3020] (out: Out<Handle>, array: Option<&Array3d>) { put(out, || with(|it| it.create_array(given(array)?, 1))) }
+    [cuMipmappedArrayCreate 5000] (out: Out<Handle>, array: Option<&Array3d>, levels: u32) { put(out, || with(|it| it.create_array(given(array)?, levels))) }
+
+    [cuDeviceGetDefaultMemPool 11020] (out: Out<Handle>, device: Ordinal) { put(out, || with(|it| it.default_pool(device))) }
+    [cuDeviceGetMemPool 11020] (out: Out<Handle>, device: Ordinal) { put(out, || with(|it| it.current_pool(device))) }
+    [cuDeviceSetMemPool 11020] (device: Ordinal, pool: Handle) {
+        with(|it| {
+            it.device(device)?.current_pool = Some(given((it.pool(pool)?.device == Some(device)).then_some(pool))?);
+            Ok(())
+        })
+    }
+    [cuMemPoolCreate 11020] (out: Out<Handle>, properties: Option<&PoolProperties>) {
+        put(out, || with(|it| it.create_pool(given(properties)?.location.device()?)))
+    }
+    [cuMemPoolDestroy 11020] (pool: Handle) { with(|it| it.destroy_pool(pool)) }
+    [cuMemPoolTrimTo 11020] (pool: Handle, keep: u64) {
+        with(|it| it.refuse_during_capture().and(it.pool(pool).map(drop)).map(|()| it.trim_pool(pool, keep)))
+    }
+    [cuMemPoolGetAttribute 11020] (pool: Handle, which: u32, value: Out<u64>) { put(value, || with(|it| it.pool(pool)?.attribute(which))) }
+    [cuMemPoolSetAttribute 11020] (pool: Handle, which: u32, value: Option<&u64>) { with(|it| it.pool(pool)?.set_attribute(which, *given(value)?)) }
+    [cuMemAllocAsync 11020, cuMemAllocAsync_ptsz 11020] (out: Out<u64>, bytes: u64, stream: Handle) {
+        put(out, || with(|it| it.allocate_in_stream(bytes, None, stream)))
+    }
+    [cuMemAllocFromPoolAsync 11020, cuMemAllocFromPoolAsync_ptsz 11020] (out: Out<u64>, bytes: u64, pool: Handle, stream: Handle) {
+        put(out, || with(|it| it.allocate_in_stream(bytes, Some(pool), stream)))
+    }
+    [cuMemFreeAsync 11020, cuMemFreeAsync_ptsz 11020] (address: u64, stream: Handle) { with(|it| it.free_in_stream(address, stream)) }
+
+    [cuMemGetAllocationGranularity 10020] (out: Out<u64>, _properties: usize, _which: u32) { put(out, || Ok(PAGE)) }
+    [cuMemAddressReserve 10020] (out: Out<u64>, bytes: u64, _alignment: u64, _hint: u64, _flags: u64) {
+        put(out, || with(|it| it.new_addresses(whole_pages(bytes)?)))
+    }
+    [cuMemAddressFree 10020] (address: u64, bytes: u64) {
+        with(|it| given(it.mappings.range(address..address.saturating_add(bytes)).next().is_none().then_some(())))
+    }
+    [cuMemCreate 10020] (out: Out<Handle>, bytes: u64, properties: Option<&AllocationProperties>, _flags: u64) {
+        put(out, || with(|it| it.create_backing(bytes, given(properties)?)))
+    }
+    [cuMemRelease 10020] (handle: Handle) { with(|it| it.release_backing(handle)) }
+    [cuMemRetainAllocationHandle 11000] (out: Out<Handle>, address: u64) { put(out, || with(|it| it.retain_backing(address))) }
+    [cuMemMap 10020] (address: u64, bytes: u64, offset: u64, handle: Handle, _flags: u64) { with(|it| it.map(address, bytes, offset, handle)) }
+    [cuMemUnmap 10020] (address: u64, bytes: u64) { with(|it| it.unmap(address, bytes)) }
+    [cuMemSetAccess 10020] (address: u64, _bytes: u64, _access: usize, _count: usize) { with(|it| given(it.mappings.get(&address)).map(drop)) }
+
+    [cuGraphCreate 10000] (out: Out<Handle>, _flags: u32) { put(out, || with(|it| Ok(it.create_graph()))) }
+    [cuGraphDestroy 10000] (graph: Handle) { with(|it| it.destroy_graph(graph)) }
+    [cuGraphAddMemAllocNode 11040] (out: Out<Handle>, graph: Handle, _after: usize, _count: usize, node: Option<&mut AllocationNode>) {
+        let node = given(node)?;
+        let device = node.properties.location.device()?.ok_or(Error::NotSupported)?;
+        put(out, || {
+            let (handle, address) = with(|it| it.add_allocation(graph, device, node.bytes))?;
+            node.address = address;
+            Ok(handle)
+        })
+    }
+    [cuGraphAddMemFreeNode 11040] (out: Out<Handle>, graph: Handle, _after: usize, _count: usize, address: u64) {
+        put(out, || with(|it| it.add_node(graph, Node::Free { address })))
+    }
+    [cuGraphGetNodes 10000] (graph: Handle, start: *mut Handle, count: Option<&mut usize>) {
+        let (nodes, count) = (with(|it| given(it.graphs.get(&graph).cloned()))?, given(count)?);
+        *count = if start.is_null() { nodes.len() } else { fill(start, *count, &nodes)? };
+        Ok(())
+    }
+    [cuGraphNodeGetType 10000] (node: Handle, out: Out<u32>) { put(out, || with(|it| Ok(given(it.nodes.get(&node))?.kind()))) }
+    [cuGraphMemAllocNodeGetParams 11040] (node: Handle, out: Out<AllocationNode>) { put(out, || with(|it| given(it.nodes.get(&node))?.allocation())) }
+    // The log or the flags come after `graph`, and are not read.
+    [cuGraphInstantiate 10000, cuGraphInstantiate_v2 11000, cuGraphInstantiateWithFlags 11040] (out: Out<Handle>, graph: Handle) {
+        put(out, || with(|it| it.instantiate(graph)))
+    }
+    [cuGraphInstantiateWithParams 12000, cuGraphInstantiateWithParams_ptsz 12000] (out: Out<Handle>, graph: Handle, parameters: Option<&mut Instantiation>) {
+        const UPLOAD: u64 = 2;
+        let parameters = given(parameters)?;
+        let done = put(out, || with(|it| {
+            let handle = it.instantiate(graph)?;
+            if parameters.flags & UPLOAD == 0 { Ok(handle) } else { it.upload(handle).map(|()| handle) }
+        }));
+        (parameters.failed_node, parameters.result) = (0, done.is_err().into());
+        done
+    }
+    [cuGraphUpload 11010, cuGraphUpload_ptsz 11010] (executable: Handle, _stream: Handle) { with(|it| it.upload(executable)) }
+    [cuGraphLaunch 10000, cuGraphLaunch_ptsz 10000] (executable: Handle, stream: Handle) { with(|it| it.launch_graph(executable, stream)) }
+    [cuGraphExecDestroy 10000] (executable: Handle) { with(|it| given(it.executables.remove(&executable)).map(drop)) }
+    [cuDeviceGraphMemTrim 11040] (device: Ordinal) { with(|it| it.trim_graph_cache(device)) }
+    [cuDeviceGetGraphMemAttribute 11040] (device: Ordinal, which: u32, value: Out<u64>) {
+        put(value, || with(|it| match (it.device(device)?.graph_cache_bytes, which) {
+            (_, 0) => Ok(it.graph_bytes_in_use(device, None)),
+            (reserved, 2) => Ok(reserved),
+            _ => Err(Error::NotSupported),
+        }))
+    }
+}

@@ -1,0 +1,71 @@
+//! `cuGetProcAddress`, and the macro that declares a function to both it and the linker.
+
+use gpuslice_sim::CUDA_VERSION;
+
+use crate::abi::{Answer, Error};
+
+const PER_THREAD_FLAG: u64 = 2;
+/// Makes the resolver give addresses that are not the exported ones, which a real one may.
+const PRIVATE_ENTRIES_VARIABLE: &str = "GPUSLICE_SIM_PRIVATE_ENTRIES";
+
+pub struct Variant {
+    pub symbol: &'static str,
+    pub since: i32,
+    /// The exported function and a private one that does the same.
+    pub addresses: fn() -> [usize; 2],
+}
+
+/// Each entry is `[symbol since, ...] (parameters) body`, where the body gives an `Answer`.
+macro_rules! export {
+    ($([$($symbol:ident $since:literal),+] $parameters:tt $body:block)*) => {
+        $($(export!(@one $symbol $parameters $body);)+)*
+        pub static VARIANTS: &[Variant] = &[$($(Variant {
+            symbol: stringify!($symbol),
+            since: $since,
+            addresses: || [$symbol::exported as *const () as usize, $symbol::private as *const () as usize],
+        },)+)*];
+    };
+    (@one $symbol:ident ($($name:ident: $type:ty),*) $body:block) => {
+        #[allow(non_snake_case, clippy::too_many_arguments, clippy::used_underscore_binding)]
+        mod $symbol {
+            use super::*;
+
+            fn answer($($name: $type),*) -> Answer $body
+
+            #[inline(never)]
+            pub unsafe extern "C" fn private($($name: $type),*) -> u32 {
+                code(answer($($name),*))
+            }
+
+            #[unsafe(export_name = stringify!($symbol))]
+            pub unsafe extern "C" fn exported($($name: $type),*) -> u32 {
+                // SAFETY: the caller's arguments go on as they came. The hint keeps the two apart.
+                std::hint::black_box(unsafe { private($($name),*) })
+            }
+        }
+    };
+}
+
+pub enum Miss {
+    Unknown = 1,
+    TooNew = 2,
+}
+
+pub fn resolve(
+    variants: &[Variant],
+    name: &str,
+    version: i32,
+    flags: u64,
+) -> Answer<Result<usize, Miss>> {
+    if version > CUDA_VERSION || flags > PER_THREAD_FLAG {
+        return Err(Error::InvalidValue);
+    }
+    let is_per_thread = |it: &Variant| it.symbol.ends_with("_ptsz") || it.symbol.ends_with("_ptds");
+    let family = || variants.iter().filter(|it| it.symbol.split('_').next() == Some(name));
+    let best = family()
+        .filter(|it| it.since <= version && (flags == PER_THREAD_FLAG || !is_per_thread(it)))
+        .max_by_key(|it| (it.since, is_per_thread(it)));
+    let which = usize::from(std::env::var_os(PRIVATE_ENTRIES_VARIABLE).is_some());
+    let miss = if family().next().is_some() { Miss::TooNew } else { Miss::Unknown };
+    Ok(best.map(|variant| (variant.addresses)()[which]).ok_or(miss))
+}

@@ -1,0 +1,155 @@
+//! Graphs. Their nodes run in the order in which they were added, and their allocations are backed
+//! at upload or launch from a cache that each device keeps.
+
+use std::collections::BTreeMap;
+
+use crate::abi::*;
+use crate::driver::Driver;
+
+const CHUNK: u64 = 32 * MIB;
+
+#[derive(Clone, Copy)]
+pub enum Node {
+    Kernel { nanoseconds: u64 },
+    Allocation { device: Ordinal, address: u64, bytes: u64 },
+    Free { address: u64 },
+}
+
+pub struct Executable {
+    nodes: Vec<Node>,
+    /// Allocations that a launch has left for someone to free: device and bytes, by address.
+    live: BTreeMap<u64, (Ordinal, u64)>,
+}
+
+impl Node {
+    pub fn kind(self) -> u32 {
+        match self {
+            Self::Kernel { .. } => 0,
+            Self::Allocation { .. } => ALLOCATION_NODE,
+            Self::Free { .. } => 11,
+        }
+    }
+
+    pub fn allocation(self) -> Answer<AllocationNode> {
+        let Self::Allocation { device, address, bytes } = self else {
+            return Err(Error::InvalidValue);
+        };
+        let location = Location { kind: 1, id: device };
+        let properties = PoolProperties { kind: 1, handle_types: 0, location, rest: [0; _] };
+        Ok(AllocationNode { properties, access: 0, access_count: 0, bytes, address })
+    }
+}
+
+/// Each address that the nodes allocate: its device, its size, and whether it is still unfreed.
+fn ranges(nodes: &[Node]) -> BTreeMap<u64, (Ordinal, u64, bool)> {
+    let mut ranges = BTreeMap::new();
+    for node in nodes {
+        match *node {
+            Node::Allocation { device, address, bytes } => {
+                ranges.entry(address).or_insert((device, bytes, true)).2 = true;
+            }
+            Node::Free { address } => _ = ranges.entry(address).and_modify(|it| it.2 = false),
+            Node::Kernel { .. } => {}
+        }
+    }
+    ranges
+}
+
+impl Driver {
+    pub fn create_graph(&mut self) -> Handle {
+        let handle = self.new_handle();
+        self.graphs.insert(handle, Vec::new());
+        handle
+    }
+
+    pub fn destroy_graph(&mut self, graph: Handle) -> Answer {
+        given(self.graphs.remove(&graph))?.iter().for_each(|node| _ = self.nodes.remove(node));
+        Ok(())
+    }
+
+    fn nodes_of(&self, graph: Handle) -> Answer<Vec<Node>> {
+        Ok(given(self.graphs.get(&graph))?
+            .iter()
+            .filter_map(|it| self.nodes.get(it))
+            .copied()
+            .collect())
+    }
+
+    pub fn add_node(&mut self, graph: Handle, node: Node) -> Answer<Handle> {
+        let handle = self.new_handle();
+        given(self.graphs.get_mut(&graph))?.push(handle);
+        self.nodes.insert(handle, node);
+        Ok(handle)
+    }
+
+    /// The node and its address, which is that of an earlier allocation if one that fits is freed.
+    pub fn add_allocation(
+        &mut self,
+        graph: Handle,
+        device: Ordinal,
+        bytes: u64,
+    ) -> Answer<(Handle, u64)> {
+        self.device(device)?;
+        let mut earlier = ranges(&self.nodes_of(graph)?).into_iter();
+        let reused =
+            earlier.find(|(_, (on, size, is_live))| *on == device && *size >= bytes && !is_live);
+        let address =
+            reused.map_or_else(|| self.new_addresses(bytes), |(address, _)| Ok(address))?;
+        Ok((self.add_node(graph, Node::Allocation { device, address, bytes })?, address))
+    }
+
+    pub fn instantiate(&mut self, graph: Handle) -> Answer<Handle> {
+        let (nodes, handle) = (self.nodes_of(graph)?, self.new_handle());
+        self.executables.insert(handle, Executable { nodes, live: BTreeMap::new() });
+        Ok(handle)
+    }
+
+    /// The bytes of launched graphs' unfreed allocations.
+    pub fn graph_bytes_in_use(&self, device: Ordinal, except: Option<Handle>) -> u64 {
+        let others = self.executables.iter().filter(|(handle, _)| Some(**handle) != except);
+        others.flat_map(|(_, it)| it.live.values()).filter(|it| it.0 == device).map(|it| it.1).sum()
+    }
+
+    pub fn upload(&mut self, handle: Handle) -> Answer {
+        let ranges = ranges(&given(self.executables.get(&handle))?.nodes);
+        for device in 0..self.devices.len() as Ordinal {
+            let own = ranges.values().filter(|it| it.0 == device).map(|it| it.1);
+            let needed =
+                own.fold(self.graph_bytes_in_use(device, Some(handle)), u64::saturating_add);
+            let growth =
+                round_up(needed, CHUNK)?.saturating_sub(self.device(device)?.graph_cache_bytes);
+            if growth > 0 {
+                self.take(device, growth)?;
+                self.device(device)?.graph_cache_bytes += growth;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn launch_graph(&mut self, handle: Handle, stream: Handle) -> Answer {
+        if self.capture_of(stream)?.is_some() {
+            return Err(Error::CaptureUnsupported);
+        }
+        self.upload(handle)?;
+        let executable = given(self.executables.get_mut(&handle).filter(|it| it.live.is_empty()))?;
+        let unfreed = ranges(&executable.nodes).into_iter().filter(|(_, it)| it.2);
+        executable.live =
+            unfreed.map(|(address, (device, bytes, _))| (address, (device, bytes))).collect();
+        executable.nodes.clone().into_iter().try_for_each(|node| match node {
+            Node::Kernel { nanoseconds } => self.launch(stream, nanoseconds),
+            _ => Ok(()),
+        })
+    }
+
+    pub fn free_of_graph(&mut self, address: u64) -> Answer {
+        given(self.executables.values_mut().find_map(|it| it.live.remove(&address))).map(drop)
+    }
+
+    pub fn trim_graph_cache(&mut self, device: Ordinal) -> Answer {
+        self.refuse_during_capture()?;
+        let kept = round_up(self.graph_bytes_in_use(device, None), CHUNK)?;
+        let returned = std::mem::replace(&mut self.device(device)?.graph_cache_bytes, kept) - kept;
+        self.give_back(device, returned);
+        Ok(())
+    }
+}

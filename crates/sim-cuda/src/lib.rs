@@ -1,0 +1,16 @@
+//! `libcuda.so.1` for the simulated machine. Its memory is counted, and holds no data.
+//!
+//! Its types are written from NVIDIA's header and shared with nothing, so that a caller with a
+//! wrong layout fails here as it would on a real driver.
+
+mod abi;
+mod contexts;
+mod devices;
+mod driver;
+#[allow(unsafe_code)]
+mod ffi;
+mod graphs;
+mod memory;
+mod pools;
+mod streams;
+mod vmm;

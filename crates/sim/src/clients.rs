@@ -1,0 +1,85 @@
+//! The processes that use CUDA: a table with a row for each, which counts while its process holds
+//! the row's lock. As with the real driver, a reader gets PIDs in its own namespace.
+
+use std::fs::{File, OpenOptions, Permissions};
+use std::io;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use crate::ffi;
+use crate::spec::MOST_GPUS;
+
+const TABLE: &str = "cuda-clients";
+/// The bytes that the process holds on each GPU.
+const ROW_BYTES: usize = 8 * MOST_GPUS;
+const MOST_ROWS: u64 = 1 << 16;
+/// Held while memory is handed out.
+const ALLOCATOR: u64 = MOST_ROWS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Client {
+    /// None for a process outside the reader's PID namespace.
+    pub pid: Option<u32>,
+    pub memory_bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Clients(&'static File);
+
+pub(crate) fn create(machine: &Path) -> io::Result<()> {
+    match File::create_new(machine.join(TABLE)) {
+        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        // Like /dev/nvidia0, it is open to every user.
+        created => created?.set_permissions(Permissions::from_mode(0o666)),
+    }
+}
+
+impl Clients {
+    /// The file is never closed, since closing any descriptor of it drops a process's locks.
+    pub fn of(machine: &Path) -> io::Result<Self> {
+        static OPEN: Mutex<Vec<(PathBuf, Clients)>> = Mutex::new(Vec::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, clients)) = open.iter().find(|(path, _)| path == machine) {
+            return Ok(*clients);
+        }
+        let file = OpenOptions::new().read(true).write(true).open(machine.join(TABLE))?;
+        let clients = Self(Box::leak(Box::new(file)));
+        open.push((machine.into(), clients));
+        Ok(clients)
+    }
+
+    /// Gives this process an empty row.
+    pub fn join(self) -> io::Result<u64> {
+        self.exclusively(|| {
+            let row = (0..MOST_ROWS).find(|row| ffi::try_lock(self.0, *row));
+            let row = row.ok_or_else(|| io::Error::other("the table of clients is full"))?;
+            self.0.write_all_at(&[0; ROW_BYTES], row * ROW_BYTES as u64).map(|()| row)
+        })
+    }
+
+    pub fn exclusively<T>(self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        ffi::with_lock(self.0, ALLOCATOR, work)
+    }
+
+    pub fn set(self, row: u64, gpu: u32, memory_bytes: u64) -> io::Result<()> {
+        let place = row * ROW_BYTES as u64 + 8 * u64::from(gpu);
+        self.0.write_all_at(&memory_bytes.to_ne_bytes(), place)
+    }
+
+    /// For each GPU, those that hold memory on it.
+    pub fn list(self, gpus: usize) -> io::Result<Vec<Vec<Client>>> {
+        let (mut lists, mut row) = (vec![Vec::new(); gpus], [0; ROW_BYTES]);
+        for number in 0..MOST_ROWS {
+            if self.0.read_at(&mut row, number * ROW_BYTES as u64)? < ROW_BYTES {
+                break;
+            }
+            let Some(pid) = ffi::holder(self.0, number)? else { continue };
+            let held = row.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes));
+            for (list, memory_bytes) in lists.iter_mut().zip(held).filter(|(_, it)| *it > 0) {
+                list.push(Client { pid: Some(pid).filter(|pid| *pid != 0), memory_bytes });
+            }
+        }
+        Ok(lists)
+    }
+}
