@@ -1,26 +1,23 @@
 //! An administrator's requests, as one line of JSON each way on a socket in the state folder.
 //! HTTP stays read-only, since any pod can reach it.
 
-use std::fs::{self, Permissions};
-use std::io::{self, BufRead, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use gpuslice_core::node::Node;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 
 use crate::driver_state::DriverState;
 use crate::inbox::{Inbox, Input};
+use crate::line_protocol;
 use crate::nvml::{Command, Driver, LONGEST_RELEASE};
 use crate::state_folder::StateFolder;
 
 pub(crate) const SOCKET: &str = "control.sock";
 const DRIVER_PATIENCE: Duration = Duration::from_secs(30);
-const LONGEST_REQUEST: u64 = 4096;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -37,7 +34,7 @@ pub(crate) type Answer = Result<String, String>;
 /// Asks the agent that owns `state_dir`. A fault can be cleared while no agent runs, too.
 pub fn ask(state_dir: &Path, request: &Request) -> Result<String> {
     let socket = state_dir.join(SOCKET);
-    let mut stream = match (std::os::unix::net::UnixStream::connect(&socket), request) {
+    let stream = match (std::os::unix::net::UnixStream::connect(&socket), request) {
         (Ok(stream), _) => stream,
         (Err(cause), Request::ClearFault(gpu)) if is_nobody_home(&cause) && state_dir.is_dir() => {
             return clear_stored_fault(state_dir, gpu);
@@ -49,13 +46,7 @@ pub fn ask(state_dir: &Path, request: &Request) -> Result<String> {
             ));
         }
     };
-    stream.set_read_timeout(Some(2 * DRIVER_PATIENCE))?;
-    writeln!(stream, "{}", serde_json::to_string(request)?)?;
-    let mut line = String::new();
-    io::BufReader::new(stream).read_line(&mut line).context("the agent did not answer")?;
-    serde_json::from_str::<Answer>(&line)
-        .context("the agent did not answer")?
-        .map_err(|refusal| anyhow!(refusal))
+    line_protocol::ask(stream, request, 2 * DRIVER_PATIENCE)
 }
 
 fn is_nobody_home(cause: &io::Error) -> bool {
@@ -73,31 +64,21 @@ fn clear_stored_fault(state_dir: &Path, gpu: &str) -> Result<String> {
 
 /// The caller must own the state folder, since an earlier socket is replaced.
 pub(crate) fn serve(state_dir: &Path, driver: Driver, inbox: Inbox) -> io::Result<()> {
-    let socket = state_dir.join(SOCKET);
-    _ = fs::remove_file(&socket);
-    let listener = UnixListener::bind(&socket)?;
-    fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
+    let listener = line_protocol::bind(&state_dir.join(SOCKET), 0o600)?;
     tokio::spawn(async move {
         loop {
-            match listener.accept().await {
-                Ok((stream, _)) => {
-                    _ = tokio::spawn(converse(stream, driver.clone(), inbox.clone()))
-                }
-                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
-            }
+            let stream = line_protocol::accept(&listener).await;
+            tokio::spawn(converse(stream, driver.clone(), inbox.clone()));
         }
     });
     Ok(())
 }
 
 async fn converse(mut stream: UnixStream, driver: Driver, inbox: Inbox) -> io::Result<()> {
-    let mut line = String::new();
-    BufReader::new((&mut stream).take(LONGEST_REQUEST)).read_line(&mut line).await?;
-    let answer = match serde_json::from_str(&line) {
-        Ok(request) => carry_out(request, driver, inbox).await,
-        Err(cause) => Err(format!("the agent does not understand the request: {cause}")),
-    };
-    stream.write_all((serde_json::to_string(&answer)? + "\n").as_bytes()).await
+    let answer =
+        async { carry_out(line_protocol::read_request(&mut stream).await?, driver, inbox).await };
+    let answer = answer.await;
+    line_protocol::write_answer(stream, &answer).await
 }
 
 async fn carry_out(request: Request, driver: Driver, inbox: Inbox) -> Answer {

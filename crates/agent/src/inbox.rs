@@ -4,18 +4,20 @@ use std::time::Duration;
 
 use gpuslice_config::{Diagnostic, Raw};
 use gpuslice_core::handover::Edits;
-use gpuslice_core::holders::Observation;
+use gpuslice_core::holders::{Assignment, Observation};
 use gpuslice_core::node::Refusal;
 use gpuslice_core::notice::Notice;
+use gpuslice_core::tenancy::audit::Reading;
+use gpuslice_core::tenancy::terms::Wishes;
 use gpuslice_core::usage::directory::Pod;
 use gpuslice_core::usage::report::Usage;
 use gpuslice_core::usage::sampling::GpuSample;
 use gpuslice_kubelet_api::device_plugin::Choice;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::control;
 use crate::http::Overview;
 use crate::nvml::Report;
+use crate::{control, runs};
 
 pub enum Input {
     Config(Result<Raw, Diagnostic>),
@@ -24,7 +26,8 @@ pub enum Input {
     Observed(Observation),
     Sampled(Vec<GpuSample>),
     /// By UID; none when the pod is gone.
-    Pod(String, Option<Pod>),
+    Pod(String, Option<(Pod, Wishes)>),
+    Ledgers(Reading),
     CallTimed(&'static str, Duration),
     Notice(Notice),
     Prefer(Vec<Choice>, oneshot::Sender<Vec<Vec<String>>>),
@@ -33,10 +36,23 @@ pub enum Input {
         containers: Vec<Vec<String>>,
         reply: oneshot::Sender<Result<Vec<Edits>, Refusal>>,
     },
+    Starting(Starting),
+    /// From the process with this PID. There is no answer until the GPUs have been found.
+    Run(runs::Request, u32, oneshot::Sender<Option<runs::Answer>>),
     Control(control::Request, oneshot::Sender<control::Answer>),
     Overview(oneshot::Sender<Overview>),
     Usage(oneshot::Sender<Usage>),
     Stop,
+}
+
+/// One try at PreStartContainer.
+pub struct Starting {
+    pub resource: String,
+    pub ids: Vec<String>,
+    pub assignments: Vec<Assignment>,
+    pub may_wait: bool,
+    /// None to try again; an error holds the container.
+    pub reply: oneshot::Sender<Option<Result<(), String>>>,
 }
 
 #[derive(Clone)]

@@ -35,19 +35,24 @@ pub async fn follow(kubelet_dir: PathBuf, plugin_folder: PathBuf, clock: Instant
             );
         }
         was_answering = pods.is_ok();
-        let (checkpoint, pod_folders) = (plugin_folder.join(CHECKPOINT), kubelet_dir.join("pods"));
-        let checkpointed =
-            tokio::task::spawn_blocking(move || checkpointed(&checkpoint, &pod_folders)).await;
         inbox.send(Input::Observed(Observation {
             began_at,
             listed: pods.ok().filter(|pods| !pods.is_empty()).map(listed),
-            checkpointed: checkpointed
-                .ok()
-                .and_then(|read| read.inspect_err(|error| debug!(%error, "no checkpoint")).ok()),
+            checkpointed: read_checkpoint(&plugin_folder, Some(kubelet_dir.join("pods"))).await,
         }));
         patience = PATIENCE;
         tokio::time::sleep(INTERVAL).await;
     }
+}
+
+/// With `pod_folders`, leaves out the pods whose folders are gone.
+pub async fn read_checkpoint(
+    plugin_folder: &Path,
+    pod_folders: Option<PathBuf>,
+) -> Option<Vec<Assignment>> {
+    let checkpoint = plugin_folder.join(CHECKPOINT);
+    let read = tokio::task::spawn_blocking(move || checkpointed(&checkpoint, pod_folders)).await;
+    read.ok()?.inspect_err(|error| debug!(%error, "no checkpoint")).ok()
 }
 
 /// Keeps the connection only if it worked.
@@ -110,12 +115,14 @@ struct CheckpointEntry {
     ids_by_numa_node: BTreeMap<String, Vec<String>>,
 }
 
-fn checkpointed(checkpoint: &Path, pod_folders: &Path) -> Result<Vec<Assignment>> {
+fn checkpointed(checkpoint: &Path, pod_folders: Option<PathBuf>) -> Result<Vec<Assignment>> {
     let checkpoint: Checkpoint = serde_json::from_slice(&std::fs::read(checkpoint)?)?;
     // In a pod the folders are not mounted, because they hold every pod's secrets.
-    let can_tell = pod_folders.is_dir();
+    let pod_folders = pod_folders.filter(|folders| folders.is_dir());
     let is_gone = |entry: &CheckpointEntry| {
-        can_tell && matches!(pod_folders.join(&entry.pod_uid).try_exists(), Ok(false))
+        pod_folders
+            .as_ref()
+            .is_some_and(|it| matches!(it.join(&entry.pod_uid).try_exists(), Ok(false)))
     };
     let mut assignments = Vec::new();
     for entry in checkpoint.data.pod_device_entries.iter().flatten() {

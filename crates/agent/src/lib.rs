@@ -13,13 +13,16 @@ mod http;
 mod inbox;
 mod keeper;
 mod kubelet_records;
+mod line_protocol;
 mod machine;
 mod metrics;
 mod nvml;
 mod plugin;
 mod processes;
+pub mod runs;
 mod startup;
 mod state_folder;
+mod tenants;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -30,6 +33,11 @@ use gpuslice_core::health::Checks;
 
 pub use http::Listen;
 pub use nvml::check as check_nvml;
+
+/// How the shim's file name begins. The rest tells one build from another.
+pub const SHIM_PREFIX: &str = "libgpuslice-";
+/// In the state folder.
+const TENANTS_FOLDER: &str = "tenants";
 
 pub struct Options {
     pub config_file: Option<PathBuf>,
@@ -42,6 +50,12 @@ pub struct Options {
     /// None serves the sockets without registering them.
     pub registration_socket: Option<PathBuf>,
     pub state_dir: PathBuf,
+    /// The same folder as the container runtime finds it.
+    pub host_state_dir: String,
+    /// The library to preload into tenants.
+    pub shim: &'static [u8],
+    /// Serve `gpuslice run`, and neither a kubelet nor a cluster.
+    pub standalone: bool,
     pub listen: Listen,
     /// The folder that holds `sys`, `proc` and `dev`.
     pub machine_root: PathBuf,

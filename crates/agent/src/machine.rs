@@ -17,6 +17,11 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// The agent's own neighbours are here, wherever its GPUs are.
+    pub fn real() -> Self {
+        Self { root: "/".into() }
+    }
+
     fn path(&self, absolute: &str) -> PathBuf {
         self.root.join(absolute.trim_start_matches('/'))
     }
@@ -51,8 +56,24 @@ impl Machine {
 
     /// In clock ticks since boot. With the PID, it identifies a process.
     pub fn process_start(&self, pid: u32) -> Option<u64> {
+        self.process_field(pid, 22)?.parse().ok()
+    }
+
+    /// The same, but none for one that has ended and only waits for its parent.
+    pub fn running_since(&self, pid: u32) -> Option<u64> {
+        // A first thread that has ended shows the same way, while the others run.
+        let has_ended = self.process_field(pid, 3)? == "Z" && self.process_field(pid, 20)? == "1";
+        self.process_start(pid).filter(|_| !has_ended)
+    }
+
+    pub fn parent(&self, pid: u32) -> Option<u32> {
+        self.process_field(pid, 4)?.parse().ok()
+    }
+
+    /// By its number in proc_pid_stat(5).
+    fn process_field(&self, pid: u32, number: usize) -> Option<String> {
         let stat = self.read(&format!("/proc/{pid}/stat"))?;
-        stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()
+        Some(stat.rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.into())
     }
 
     pub fn process_cgroup(&self, pid: u32) -> Option<String> {

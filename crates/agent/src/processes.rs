@@ -2,8 +2,10 @@
 //! placed just after they end.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use gpuslice_core::usage::origin::Origin;
+use tokio::sync::watch;
 
 use crate::machine::Machine;
 
@@ -11,6 +13,11 @@ use crate::machine::Machine;
 const ROUNDS_BETWEEN_CHECKS: u64 = 10;
 /// The driver's samples of a process stop arriving within this many rounds of its end.
 const ROUNDS_REMEMBERED: u64 = 3;
+
+const DEEPEST_TREE: usize = 64;
+
+/// The commands under `gpuslice run`, by PID, each with the name that stands for its pod's UID.
+pub type Roots = HashMap<u32, Arc<str>>;
 
 struct Known {
     started: u64,
@@ -20,13 +27,22 @@ struct Known {
 
 pub struct Processes {
     machine: Machine,
+    roots: watch::Receiver<Roots>,
     known: HashMap<u32, Known>,
     round: u64,
 }
 
 impl Processes {
-    pub fn new(machine: Machine) -> Self {
-        Self { machine, known: HashMap::new(), round: 0 }
+    pub fn new(machine: Machine, roots: watch::Receiver<Roots>) -> Self {
+        Self { machine, roots, known: HashMap::new(), round: 0 }
+    }
+
+    fn under_run(&self, pid: u32) -> Option<Origin> {
+        // A copy, so that the loop never waits for /proc.
+        let roots = Some(self.roots.borrow().clone()).filter(|roots| !roots.is_empty())?;
+        let ancestors = std::iter::successors(Some(pid), |pid| Machine::real().parent(*pid));
+        let uid = ancestors.take(DEEPEST_TREE).find_map(|pid| roots.get(&pid))?.clone();
+        Some(Origin::Pod { uid, container_id: None })
     }
 
     pub fn begin_round(&mut self) {
@@ -39,10 +55,8 @@ impl Processes {
         if let Some(started) =
             started.filter(|started| self.known.get(&pid).is_none_or(|it| it.started != *started))
         {
-            let origin = self
-                .machine
-                .process_cgroup(pid)
-                .map_or(Origin::Unknown, |file| Origin::of_cgroup(&file));
+            let in_cgroup = || Some(Origin::of_cgroup(&self.machine.process_cgroup(pid)?));
+            let origin = self.under_run(pid).or_else(in_cgroup).unwrap_or(Origin::Unknown);
             self.known.insert(pid, Known { started, origin, asked_in: self.round });
         }
         self.last_origin(pid)
@@ -78,7 +92,8 @@ mod tests {
             fs::write(folder.join("stat"), [b"7 (a) 1 \xff", fields.as_bytes()].concat()).unwrap();
             fs::write(folder.join("cgroup"), cgroup).unwrap();
         };
-        let mut processes = Processes::new(Machine { root: root.path().into() });
+        let mut processes =
+            Processes::new(Machine { root: root.path().into() }, watch::channel(Roots::new()).1);
         start(1, "0::/");
         assert_eq!(processes.origin(7), Origin::Host);
 

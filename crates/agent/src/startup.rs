@@ -2,21 +2,25 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use gpuslice_config::Raw;
 use gpuslice_core::node::Node;
+use gpuslice_core::tenancy::register::Register;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tracing::{info, warn};
 
 use crate::cluster::Cluster;
 use crate::driver_state::DriverState;
+use crate::event_loop::tenancy::{Tenancy, roots_of};
 use crate::event_loop::{Agent, Awaited};
 use crate::inbox::{Inbox, Input};
 use crate::keeper::Keeper;
 use crate::machine::Machine;
 use crate::nvml::{Command, Driver};
 use crate::plugin::Plugins;
-use crate::{Options, config_watch, control, http, kubelet_records};
+use crate::tenants::{Folders, Warden};
+use crate::{Options, config_watch, control, http, kubelet_records, runs};
 
 /// Only a node's first agent waits; later ones remember the label.
 const PROFILE_LABEL_PATIENCE: Duration = Duration::from_secs(3);
@@ -35,8 +39,8 @@ pub async fn run(options: Options) -> Result<()> {
 
     let (keeper, mut remembered) = Keeper::start(&options.state_dir, &inbox)?;
     http::serve(&options.listen, options.dcgm_metrics, inbox.clone()).await?;
-    let cluster =
-        Cluster::start(options.node_name.as_deref(), &options.profile_label, inbox.clone());
+    let in_cluster_as = options.node_name.as_deref().filter(|_| !options.standalone);
+    let cluster = Cluster::start(in_cluster_as, &options.profile_label, inbox.clone());
     // With no cluster, nothing could ever change a remembered label.
     remembered.profile_label.take_if(|_| cluster.is_none());
     let mut node = Node::new(options.overrides, options.selection, options.checks, remembered);
@@ -45,9 +49,17 @@ pub async fn run(options: Options) -> Result<()> {
         tokio::spawn(config_watch::follow(path, raw, signal(SignalKind::hangup())?, inbox.clone()));
     }
 
+    let folders = Folders::new(&options.state_dir, options.shim, options.standalone);
+    // Pods' folders and commands' are each left alone by the other kind of agent.
+    let records =
+        folders.load().into_iter().filter(|(_, it)| it.run.is_some() == options.standalone);
+    let register = Register::new(records);
+    let roots = watch::Sender::new(roots_of(&register));
+
     let machine = Machine { root: options.machine_root };
     let driver_root = node.config().before_hardware().driver.container_root;
-    let driver = Driver::spawn(machine.clone(), driver_root.into(), inbox.clone())?;
+    let driver =
+        Driver::spawn(machine.clone(), driver_root.into(), roots.subscribe(), inbox.clone())?;
     if keeper.is_some()
         && let Err(error) = control::serve(&options.state_dir, driver.clone(), inbox.clone())
     {
@@ -59,12 +71,25 @@ pub async fn run(options: Options) -> Result<()> {
             drop(driver.command(Command::Probe));
         }
     });
-    tokio::spawn(kubelet_records::follow(
-        options.kubelet_dir,
-        options.plugin_folder.clone(),
-        clock,
-        inbox.clone(),
-    ));
+    let plugins = if options.standalone {
+        let place = options.state_dir.display();
+        ensure!(
+            keeper.is_some(),
+            "cannot use the state folder {place}; give another with --state-dir"
+        );
+        runs::serve(&options.state_dir, inbox.clone())
+            .with_context(|| format!("cannot open a socket in {place}"))?;
+        None
+    } else {
+        let folder = options.plugin_folder;
+        tokio::spawn(kubelet_records::follow(
+            options.kubelet_dir,
+            folder.clone(),
+            clock,
+            inbox.clone(),
+        ));
+        Some(Plugins::new(folder, options.registration_socket, inbox.clone()))
+    };
 
     let needs_label = cluster.is_some()
         && node.config().has_profiles()
@@ -81,7 +106,16 @@ pub async fn run(options: Options) -> Result<()> {
         machine,
         idle_without_gpus: options.idle_without_gpus,
         driver: DriverState::Starting,
-        plugins: Plugins::new(options.plugin_folder, options.registration_socket, inbox),
+        plugins,
+        tenancy: Tenancy {
+            register,
+            auditor: Default::default(),
+            warden: Warden::spawn(folders, inbox)?,
+            host_state_dir: options.host_state_dir,
+            roots: options.standalone.then_some(roots),
+            are_limits_on: None,
+            is_reading: false,
+        },
         cluster,
         keeper,
         awaited: Awaited {
@@ -97,9 +131,13 @@ pub async fn run(options: Options) -> Result<()> {
     };
     let outcome = agent.run(inputs).await;
     // Labels stay, so that an upgrade does not disturb pods that select on them.
-    agent.plugins.stop().await;
+    if let Some(plugins) = agent.plugins {
+        plugins.stop().await;
+    }
     if agent.keeper.is_some() {
-        _ = std::fs::remove_file(options.state_dir.join(control::SOCKET));
+        for socket in [control::SOCKET, runs::SOCKET] {
+            _ = std::fs::remove_file(options.state_dir.join(socket));
+        }
     }
     info!("stopped");
     outcome

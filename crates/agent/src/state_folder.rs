@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use gpuslice_core::node::Remembered;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 const FILE: &str = "state.json";
@@ -17,6 +18,18 @@ struct Stored<T> {
     version: u32,
     #[serde(flatten)]
     content: T,
+}
+
+pub fn to_stored(content: &impl Serialize, version: u32) -> serde_json::Result<Vec<u8>> {
+    serde_json::to_vec_pretty(&Stored { version, content })
+}
+
+/// `path` is for the messages.
+pub fn from_stored<T: DeserializeOwned>(bytes: &[u8], known: u32, path: &Path) -> Result<T> {
+    let damaged = || format!("{} is damaged", path.display());
+    let Stored { version, content: () } = serde_json::from_slice(bytes).with_context(damaged)?;
+    ensure!(version == known, "{} has format {version}, from another release", path.display());
+    Ok(serde_json::from_slice::<Stored<_>>(bytes).with_context(damaged)?.content)
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -54,15 +67,7 @@ impl StateFolder {
             }
             read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
-        let damaged = || format!("{} is damaged", path.display());
-        let Stored { version, content: () } =
-            serde_json::from_slice(&bytes).with_context(damaged)?;
-        ensure!(
-            version == FORMAT_VERSION,
-            "{} has format {version}, from another release",
-            path.display()
-        );
-        Ok(serde_json::from_slice::<Stored<_>>(&bytes).with_context(damaged)?.content)
+        from_stored(&bytes, FORMAT_VERSION, &path)
     }
 
     /// Moves a file that cannot be loaded out of harm's way, and returns its new path.
@@ -77,10 +82,7 @@ impl StateFolder {
         let (draft, path) = (self.path.join(format!("{FILE}.new")), self.path.join(FILE));
         let write = || -> io::Result<()> {
             let mut file = File::create(&draft)?;
-            file.write_all(&serde_json::to_vec_pretty(&Stored {
-                version: FORMAT_VERSION,
-                content,
-            })?)?;
+            file.write_all(&to_stored(content, FORMAT_VERSION)?)?;
             file.sync_data()?;
             fs::rename(&draft, &path)?;
             self.locked.sync_all()

@@ -21,6 +21,7 @@ pub enum Value {
     Invalid,
     Bool(bool),
     Count(u32),
+    Bytes(u64),
     Text(String),
     Devices(Devices),
     List(Vec<Checked>),
@@ -108,6 +109,7 @@ fn single(text: &str, shape: &Shape) -> Result<Value, String> {
             scalar::choice(text, choices).map(|choice| Value::Text(choice.into()))
         }
         Shape::Count { least } => scalar::count(text, *least).map(Value::Count),
+        Shape::Quantity => crate::memory_bytes(text).map(Value::Bytes),
         Shape::ResourceName => scalar::resource_name(text).map(Value::Text),
         Shape::Devices if text.eq_ignore_ascii_case("all") => Ok(Value::Devices(Devices::All)),
         Shape::Devices => scalar::count(text, 1)
@@ -125,6 +127,7 @@ fn expected(shape: &Shape) -> String {
         }
         Shape::Choice(choices) => suggest::one_of("", choices),
         Shape::Count { least } => format!("write a whole number, {least} or more"),
+        Shape::Quantity => "write a quantity such as 96Gi".into(),
         Shape::ResourceName => "write a name such as nvidia.com/gpu".into(),
         Shape::Devices => {
             "write `all`, a count, or a list of indices and UUIDs such as `[0]`".into()

@@ -15,8 +15,9 @@ pub struct Config {
     pub gpu_patterns: Vec<Pattern>,
     pub time_slicing: TimeSlicing,
     pub placement: Placement,
-    /// Show each container's share of memory as its limit. Nothing enforces it.
+    /// Each container's share of memory is its budget, whether or not that is enforced.
     pub reports_memory_budgets: bool,
+    pub limits: Limits,
     pub handover: Handover,
     pub labelling: Labelling,
 }
@@ -112,6 +113,17 @@ impl fmt::Display for DeviceRef {
             Self::Uuid(id) | Self::Mig(id) => id.fmt(f),
         }
     }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Limits {
+    pub are_enforced: bool,
+    pub line: Option<usize>,
+    /// Evict a pod that stays over its budget, or runs without the shim.
+    pub evicts: bool,
+    /// For GPUs that cannot be asked.
+    pub device_memory_bytes: Option<u64>,
+    pub opt_out_namespaces: Vec<String>,
 }
 
 /// Which slots to prefer.

@@ -18,6 +18,7 @@ fn describe(shape: &Shape) -> Value {
         Shape::AbsolutePath => json!({"type": "string", "pattern": "^(/|$)"}),
         Shape::Choice(choices) => json!({"enum": choices}),
         Shape::Count { least } => json!({"type": "integer", "minimum": least}),
+        Shape::Quantity => json!({"type": ["string", "integer"]}),
         Shape::ResourceName => json!({
             "type": "string",
             "maxLength": crate::LONGEST_RESOURCE_NAME,

@@ -12,6 +12,8 @@ pub enum Shape {
         least: u32,
     },
     ResourceName,
+    /// An amount of memory, such as `96Gi`.
+    Quantity,
     /// `all`, a count, or a list of indices and UUIDs.
     Devices,
     List(&'static Shape),
@@ -158,8 +160,14 @@ const GPUSLICE: Shape = Map(&[
     optional(
         "memory",
         Choice(&["shared", "reported", "limited"]),
-        "reported shows each container's budget; limited is not supported yet.",
+        "reported shows each container's budget; limited enforces it.",
     ),
+    optional(
+        "onViolation",
+        Choice(&["report", "evict"]),
+        "For a pod over its budget, or without the shim.",
+    ),
+    optional("deviceMemory", Quantity, "The memory to divide on a GPU that cannot be asked."),
     optional("time", Choice(&["driver", "measured", "fair"]), "Only driver is supported yet."),
     optional(
         "multiSlot",
@@ -167,5 +175,5 @@ const GPUSLICE: Shape = Map(&[
         "Where a container's several slots go.",
     ),
     optional("latencyNamespaces", List(&Text), "Not supported yet."),
-    optional("optOutNamespaces", List(&Text), "Not supported yet."),
+    optional("optOutNamespaces", List(&Text), "Where pods may turn the shim off."),
 ]);

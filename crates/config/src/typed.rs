@@ -5,6 +5,7 @@ use crate::diagnostic::{Diagnostic, Report};
 use crate::model::*;
 
 const RULES: &str = "sharing.timeSlicing.resources";
+const MULTI_SLOT: &str = "gpuslice.multiSlot";
 const LIST_STRATEGY: &str = "flags.plugin.deviceListStrategy";
 
 /// Also says whether every rule and pattern was whole enough to keep.
@@ -12,6 +13,7 @@ pub fn build(tree: &Checked, report: &mut Report) -> (Config, bool) {
     let is = |path, word| tree.text(path) == Some(word);
     let on = |path| tree.bool(path).unwrap_or(false);
     let defaults = Driver::default();
+    let limits = limits(tree);
     let config = Config {
         driver: Driver {
             fail_on_init_error: tree
@@ -35,9 +37,10 @@ pub fn build(tree: &Checked, report: &mut Report) -> (Config, bool) {
         },
         placement: Placement {
             packed: is("flags.plugin.sharedDevicesAllocationPolicy", "packed"),
-            same_gpu: is("gpuslice.multiSlot", "same-gpu"),
+            same_gpu: tree.text(MULTI_SLOT).map_or(limits.are_enforced, |it| it == "same-gpu"),
         },
-        reports_memory_budgets: is("gpuslice.memory", "reported"),
+        reports_memory_budgets: is("gpuslice.memory", "reported") || limits.are_enforced,
+        limits,
         handover: handover(tree),
         labelling: Labelling {
             no_timestamp: on("flags.gfd.noTimestamp"),
@@ -51,6 +54,26 @@ pub fn build(tree: &Checked, report: &mut Report) -> (Config, bool) {
     let has_every_rule = config.time_slicing.rules.len() == tree.list(RULES).len()
         && config.gpu_patterns.len() == tree.list("resources.gpus").len();
     (config, has_every_rule)
+}
+
+fn limits(tree: &Checked) -> Limits {
+    let are_enforced = tree.text("gpuslice.memory") == Some("limited");
+    let texts = |path| {
+        let items = tree.list(path).iter();
+        items.filter_map(
+            |it| if let Value::Text(text) = &it.value { Some(text.clone()) } else { None },
+        )
+    };
+    Limits {
+        are_enforced,
+        line: tree.at("gpuslice.memory").and_then(|it| it.line),
+        evicts: are_enforced && tree.text("gpuslice.onViolation") == Some("evict"),
+        device_memory_bytes: match tree.at("gpuslice.deviceMemory").map(|it| &it.value) {
+            Some(Value::Bytes(bytes)) => Some(*bytes),
+            _ => None,
+        },
+        opt_out_namespaces: texts("gpuslice.optOutNamespaces").collect(),
+    }
 }
 
 fn pattern(item: &Checked) -> Option<Pattern> {
@@ -122,9 +145,8 @@ fn refuse_unsupported(tree: &Checked, report: &mut Report) {
             "use `envvar` or `volume-mounts`",
         );
     }
-    let choices: [(&str, &[&str], &str); 3] = [
+    let choices: [(&str, &[&str], &str); 2] = [
         ("flags.deviceDiscoveryStrategy", &["tegra"], "use `auto` or `nvml`"),
-        ("gpuslice.memory", &["limited"], "use `shared` or `reported`"),
         ("gpuslice.time", &["measured", "fair"], "use `driver`, or remove the key"),
     ];
     for (path, unsupported, help) in choices {
@@ -132,7 +154,7 @@ fn refuse_unsupported(tree: &Checked, report: &mut Report) {
             refuse(tree.at(path).and_then(|it| it.line), format!("`{path}: {word}`"), help);
         }
     }
-    for path in ["imex.channelIDs", "gpuslice.latencyNamespaces", "gpuslice.optOutNamespaces"] {
+    for path in ["imex.channelIDs", "gpuslice.latencyNamespaces"] {
         if !tree.list(path).is_empty() {
             refuse(tree.at(path).and_then(|it| it.line), format!("`{path}`"), "remove the key");
         }
@@ -201,6 +223,23 @@ fn warn_of_surprises(tree: &Checked, config: &Config, report: &mut Report) {
         if let Some(first) = values.find(|it| it.value != Value::Devices(Devices::All)) {
             takes_effect(first.line, key);
         }
+    }
+    let TimeSlicing { fail_requests_greater_than_one, rules, .. } = &config.time_slicing;
+    let grants_several = !fail_requests_greater_than_one && rules.iter().any(|it| it.replicas > 1);
+    if config.limits.are_enforced && grants_several && tree.at(MULTI_SLOT).is_none() {
+        let message =
+            "with `memory: limited`, a container's several slots go to one GPU by default";
+        let help =
+            "set `gpuslice.multiSlot` to `same-gpu`, or to `distinct-gpus` to keep them apart";
+        report.warn(Diagnostic::new(config.limits.line, message, help));
+    }
+    if tree.text("gpuslice.onViolation") == Some("evict") && !config.limits.evicts {
+        let line = tree.at("gpuslice.onViolation").and_then(|it| it.line);
+        report.warn(Diagnostic::new(
+            line,
+            "`onViolation: evict` has no effect",
+            "it needs `memory: limited`",
+        ));
     }
     if let Some(sharing) = tree.at("sharing").filter(|sharing| **sharing == Checked::empty()) {
         let help = "add `timeSlicing` below it, or remove it";

@@ -3,11 +3,16 @@
 use std::collections::BTreeMap;
 
 use gpuslice_config::Handover;
+use gpuslice_ledger::LEDGER_FILE;
 
 use crate::hardware::Gpu;
 
 const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 const MOUNT_FOLDER: &str = "/var/run/nvidia-container-devices";
+/// Where a container finds its tenant's folder.
+pub const TENANT_FOLDER: &str = "/run/gpuslice";
+/// In that folder: the list of libraries to preload.
+pub const PRELOAD_FILE: &str = "preload";
 const CONTROL_NODES: [&str; 4] =
     ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"];
 
@@ -15,6 +20,8 @@ const CONTROL_NODES: [&str; 4] =
 pub struct Edits {
     pub env: BTreeMap<String, String>,
     pub mounts: Vec<HostPath>,
+    /// Made before `mounts`, some of which lie inside them.
+    pub read_only_mounts: Vec<HostPath>,
     pub devices: Vec<HostPath>,
 }
 
@@ -22,6 +29,21 @@ pub struct Edits {
 pub struct HostPath {
     pub on_host: String,
     pub in_container: String,
+}
+
+impl Edits {
+    /// Only the ledger can be written, and as a mount of its own it cannot be replaced.
+    pub fn add_shim(&mut self, folder_on_host: &str) {
+        let file = |name: &str, in_container: String| HostPath {
+            on_host: format!("{folder_on_host}/{name}"),
+            in_container,
+        };
+        self.read_only_mounts.extend([
+            HostPath { on_host: folder_on_host.into(), in_container: TENANT_FOLDER.into() },
+            file(PRELOAD_FILE, "/etc/ld.so.preload".into()),
+        ]);
+        self.mounts.push(file(LEDGER_FILE, format!("{TENANT_FOLDER}/{LEDGER_FILE}")));
+    }
 }
 
 /// `gpus` holds each GPU once. `exists` says whether the host has a `/dev` path.

@@ -11,7 +11,7 @@ use crate::slots::{Slot, on_gpu};
 const TIME_TO_RECORD: Duration = Duration::from_secs(3);
 const CHECKPOINT_REFRESH: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Container {
     pub namespace: String,
     pub pod: String,

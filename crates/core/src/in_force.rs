@@ -148,6 +148,10 @@ fn announce(profile: &Profile, plan: &Plan, was_sharing: bool) -> Vec<Notice> {
         let message = format!("{subject} shares no GPU, so each goes whole to one container");
         notices.push(Notice { is_warning: was_sharing, ..Notice::normal("SharingOff", message) });
     }
+    if !plan.unbudgeted.is_empty() {
+        let message = format!("GPUs are not offered: {}", joined(&plan.unbudgeted));
+        notices.push(Notice::warning("ConfigWarning", message));
+    }
     if !plan.report.warnings.is_empty() {
         notices.push(Notice::warning("ConfigWarning", joined(&plan.report.warnings)));
     }

@@ -15,4 +15,5 @@ pub mod placement;
 pub mod plan;
 pub mod slots;
 pub mod status;
+pub mod tenancy;
 pub mod usage;

@@ -60,6 +60,7 @@ pub struct Node {
     /// None until the first survey; until then `gpus` is only what was remembered.
     pub(crate) host: Option<Host>,
     pub(crate) unidentified: BTreeMap<u32, String>,
+    replicas_at_grant: BTreeMap<Slot, u32>,
     absent: BTreeSet<String>,
     epoch: Epoch,
     announced_problems: BTreeMap<String, String>,
@@ -88,6 +89,7 @@ impl Node {
             gpus: remembered.gpus,
             host: None,
             unidentified: BTreeMap::new(),
+            replicas_at_grant: BTreeMap::new(),
             absent: BTreeSet::new(),
             epoch: remembered.gpus_seen_in,
             announced_problems,
@@ -212,12 +214,29 @@ impl Node {
             self.notices.extend(self.config.reconsider(&self.gpus));
         }
         self.announce_health();
-        let wanted = self.gpus.iter().map(|gpu| Wanted {
+        let overhangs: Vec<_> = self.gpus.iter().map(|gpu| self.overhang(&gpu.uuid)).collect();
+        let wanted = self.gpus.iter().zip(overhangs).map(|(gpu, overhang)| Wanted {
+            overhang,
             uuid: &gpu.uuid,
             offer: self.config.offer(&gpu.uuid),
             faulty: self.health.problem(&gpu.uuid).is_some(),
         });
         self.slots.update(wanted, &self.holders, now);
+    }
+
+    /// For each slot with a budget, the `replicas` that the budget was cut for.
+    pub fn budgets_changed(&mut self, replicas_at_grant: BTreeMap<Slot, u32>) {
+        self.replicas_at_grant = replicas_at_grant;
+    }
+
+    fn overhang(&self, uuid: &str) -> usize {
+        let Some(offer) = self.limits().and(self.config.offer(uuid)) else { return 0 };
+        let earlier =
+            self.holders.on(uuid).filter_map(|(slot, _)| self.replicas_at_grant.get(slot));
+        let extra =
+            earlier.map(|then| (f64::from(offer.replicas) / f64::from(*then) - 1.0).max(0.0));
+        // Thirds do not add up exactly.
+        (extra.sum::<f64>() - 1e-9).ceil() as usize
     }
 
     fn announce_health(&mut self) {
@@ -302,6 +321,31 @@ impl Node {
         }
         granted.into_iter().for_each(|slot| self.holders.grant(slot, now));
         Ok(edits)
+    }
+
+    /// The resource and IDs of `count` free slots of one GPU, for a node without a kubelet.
+    pub fn free_slots(&self, count: u32) -> Result<(String, Vec<String>), String> {
+        let plan = self.config.plan().ok_or(Refusal::NoConfig.to_string())?;
+        let free_on = |gpu: &Gpu| {
+            let slots = self.slots.on(&gpu.uuid);
+            let free =
+                slots.filter(|(slot, state)| *state == State::Offered && !self.holders.holds(slot));
+            free.map(|(slot, _)| slot.clone()).collect::<Vec<_>>()
+        };
+        let all: Vec<_> = self.gpus.iter().map(free_on).collect();
+        let most = all.iter().map(Vec::len).max().unwrap_or(0);
+        let fitting =
+            all.iter().filter_map(|free| Some((free.len() as i64, free.get(..count as usize)?)));
+        match fitting
+            .min_by_key(|(free, _)| if plan.config.placement.packed { *free } else { -free })
+        {
+            Some((_, slots @ [first, ..])) => {
+                Ok((first.resource.clone(), slots.iter().map(Slot::to_string).collect()))
+            }
+            _ => Err(format!(
+                "no GPU has enough free slots: {count} wanted, and at most {most} free on one. `gpuslice top` shows who holds them"
+            )),
+        }
     }
 
     fn claimable(&self, resource: &str, id: &str) -> Result<Slot, Refusal> {

@@ -34,6 +34,9 @@ pub struct Plan {
     /// Set when there are sharing rules and none matches. One config often covers unlike nodes,
     /// so the agent goes on; `gpuslice plan` was told the hardware, so it refuses.
     pub unmatched: Vec<Diagnostic>,
+    /// The GPUs that are left out because their memory is to be limited and is not known. The agent
+    /// goes on with the others, and `gpuslice plan` refuses.
+    pub unbudgeted: Vec<Diagnostic>,
 }
 
 impl Plan {
@@ -84,7 +87,46 @@ impl Plan {
         };
         let offers = named.iter().map(offer).collect();
         check_sizes(&offers, &rule_of, &mut report);
-        Self { config, offers, report, unmatched }
+        let mut plan = Self { config, offers, report, unmatched, unbudgeted: Vec::new() };
+        plan.leave_out_unbudgeted(gpus);
+        plan
+    }
+
+    fn leave_out_unbudgeted(&mut self, gpus: &[Gpu]) {
+        for gpu in gpus.iter().filter(|_| self.config.limits.are_enforced) {
+            let is_shared = self.offers.get(&gpu.uuid).is_some_and(|offer| offer.replicas > 1);
+            if is_shared && self.usable_bytes(gpu).is_none() {
+                self.offers.remove(&gpu.uuid);
+                let message = format!(
+                    "GPU {} ({}) does not say how much memory it has, so that cannot be limited",
+                    gpu.index,
+                    quote(&gpu.product)
+                );
+                let help = "give the total to divide as `gpuslice.deviceMemory`, such as 96Gi";
+                self.unbudgeted.push(Diagnostic::new(self.config.limits.line, message, help));
+            }
+        }
+        if !self.shares_anything() {
+            self.unbudgeted.drain(..).for_each(|error| self.report.error(error));
+        }
+    }
+
+    /// The memory that a GPU's slots divide.
+    pub fn usable_bytes(&self, gpu: &Gpu) -> Option<u64> {
+        gpu.memory.map(|memory| memory.bytes_per_slot(1)).or(self.config.limits.device_memory_bytes)
+    }
+
+    /// What so many of a GPU's `replicas` slots give.
+    pub fn budget(&self, gpu: &Gpu, slots: u32, replicas: u32) -> Option<u64> {
+        let whole = u128::from(self.usable_bytes(gpu)?) * u128::from(slots.min(replicas));
+        whole.checked_div(replicas.into())?.try_into().ok()
+    }
+
+    /// Whether containers of this resource get the shim.
+    pub fn injects_into(&self, resource: &str) -> bool {
+        let mut offers = self.offers.values();
+        self.config.limits.are_enforced
+            && offers.any(|it| it.resource == resource && it.replicas > 1)
     }
 
     /// Slots by resource name.

@@ -75,6 +75,8 @@ pub struct Wanted<'a> {
     pub uuid: &'a str,
     pub offer: Option<&'a Offer>,
     pub faulty: bool,
+    /// The further slots' worth of memory that holders of earlier, larger budgets take up.
+    pub overhang: usize,
 }
 
 #[derive(Debug, Default)]
@@ -111,7 +113,9 @@ impl Slots {
             let blocked = on_gpu(&next, gpu.uuid).any(|(slot, _)| !slot.goes_with(offer));
             // Over the limit even the held slots are withheld: the kubelet would hand one to the
             // next pod the moment it came free, and the GPU would never drain.
-            let mut room = (offer.replicas as usize).checked_sub(held.len()).filter(|_| !blocked);
+            let mut room = (offer.replicas as usize)
+                .checked_sub(held.len() + gpu.overhang)
+                .filter(|_| !blocked);
             for replica in 0..offer.replicas {
                 let replica = Some(replica).filter(|_| offer.replicas > 1);
                 let slot = Slot { gpu: gpu.uuid.into(), resource: offer.resource.clone(), replica };

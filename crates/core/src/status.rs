@@ -82,8 +82,9 @@ impl Status {
     pub fn of(node: &Node) -> Self {
         let plan = node.config.plan();
         let errors = node.config.errors().to_vec();
-        let warnings =
-            plan.iter().flat_map(|plan| plan.unmatched.iter().chain(&plan.report.warnings));
+        let warnings = plan.iter().flat_map(|plan| {
+            plan.unmatched.iter().chain(&plan.unbudgeted).chain(&plan.report.warnings)
+        });
         let config = ConfigStatus {
             in_force: plan
                 .map_or("none", |_| if errors.is_empty() { "current" } else { "last_good" }),
@@ -134,9 +135,7 @@ fn gpu_status(node: &Node, gpu: &Gpu) -> GpuStatus {
         product: gpu.product.clone(),
         resource: offer.map(|offer| offer.resource.clone()),
         replicas: offer.map_or(0, |offer| offer.replicas),
-        memory_per_slot_bytes: offer
-            .zip(gpu.memory)
-            .map(|(offer, memory)| memory.bytes_per_slot(offer.replicas)),
+        memory_per_slot_bytes: offer.and_then(|it| node.config.plan()?.budget(gpu, 1, it.replicas)),
         fault: node.health.problem(&gpu.uuid),
         slots,
         holders: holders.collect(),

@@ -4,14 +4,18 @@ mod commands;
 mod config_flags;
 mod doctor;
 mod fleet;
+mod gpu_check;
 mod terminal;
 mod top;
+mod workstation;
 
 use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
-use commands::{agent, clear_fault, demo, driver, plan, schema, sim, simctl};
+use commands::{
+    agent, check_gpu, clear_fault, demo, driver, plan, run, schema, sim, simctl, workload,
+};
 
 /// Share NVIDIA GPUs among Kubernetes pods.
 #[derive(Parser)]
@@ -21,10 +25,14 @@ enum Command {
     Agent(Box<agent::Args>),
     /// Check a config offline and show what it gives on some hardware
     Plan(Box<plan::Args>),
+    /// Run a command as a tenant of a standalone agent
+    Run(run::Args),
     /// Show who uses each GPU, and how much
     Top(commands::top::Args),
     /// Find why sharing is not working
     Doctor(commands::doctor::Args),
+    /// Try the memory limits on this machine's GPU, changing none of its settings
+    CheckGpu(check_gpu::Args),
     /// Print the config's JSON Schema, for editors
     Schema,
     /// Return a repaired GPU to service
@@ -37,6 +45,8 @@ enum Command {
     Sim(sim::Args),
     /// Change a simulated machine while it runs
     Simctl(simctl::Args),
+    /// Allocate GPU memory as told, to try limits out
+    Workload(workload::Args),
     #[command(hide = true)]
     SimSweep(sim::SweepArgs),
 }
@@ -46,8 +56,11 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Agent(args) => agent::run(*args).map(succeeded),
         Command::Plan(args) => plan::run(*args),
+        Command::Run(args) => run::run(args),
         Command::Top(args) => commands::top::run(args).map(succeeded),
         Command::Doctor(args) => commands::doctor::run(args),
+        Command::CheckGpu(args) => check_gpu::run(args),
+        Command::Workload(args) => workload::run(args).map(succeeded),
         Command::Schema => schema::run().map(succeeded),
         Command::ClearFault(args) => clear_fault::run(args).map(succeeded),
         Command::Driver(args) => driver::run(args).map(succeeded),

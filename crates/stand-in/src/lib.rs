@@ -116,7 +116,18 @@ impl Kubelet {
         let grant = Grant { resource: resource.into(), ids };
         self.records.send_modify(|records| _ = records.pods.insert(pod.into(), grant.clone()));
         self.write_checkpoint()?;
+        self.start_container(pod).await?;
         Ok((grant, edits))
+    }
+
+    /// What comes before each start of the pod's container.
+    pub async fn start_container(&self, pod: &str) -> Result<()> {
+        let records = self.records();
+        let Grant { resource, ids } = records.pods.get(pod).context("no such pod")?;
+        if let Some(plugin) = records.plugins.get(resource).filter(|it| it.wants_pre_start) {
+            plugin.client.clone().pre_start_container(DeviceIds { ids: ids.clone() }).await?;
+        }
+        Ok(())
     }
 
     /// Records pods as if they had been admitted before the plugin started.

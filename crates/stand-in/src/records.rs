@@ -29,6 +29,7 @@ pub fn cgroup(pod: &str) -> String {
 pub struct Plugin {
     pub client: DevicePluginClient<Channel>,
     pub devices: Vec<Device>,
+    pub wants_pre_start: bool,
     /// Which of the stand-in's registrations this is, counted from 1.
     pub registration: usize,
 }

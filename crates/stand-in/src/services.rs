@@ -83,7 +83,8 @@ impl Registration for Handler {
         let mut client = DevicePluginClient::new(
             channel.map_err(|cause| Status::unavailable(cause.to_string()))?,
         );
-        client.get_device_plugin_options(Empty {}).await?;
+        let wants_pre_start =
+            client.get_device_plugin_options(Empty {}).await?.into_inner().pre_start_required;
         let mut registration = 0;
         self.records.send_modify(|records| {
             records.registrations += 1;
@@ -94,7 +95,7 @@ impl Registration for Handler {
             tokio::select! {
                 biased;
                 _ = alive.changed() => {}
-                _ = handler.follow(&resource, client, registration) => {}
+                _ = handler.follow(&resource, Plugin { client, devices: Vec::new(), wants_pre_start, registration }) => {}
             }
             handler.records.send_modify(|records| {
                 records.plugins.retain(|_, it| it.registration != registration)
@@ -105,15 +106,10 @@ impl Registration for Handler {
 }
 
 impl Handler {
-    async fn follow(
-        &self,
-        resource: &str,
-        mut client: DevicePluginClient<tonic::transport::Channel>,
-        registration: usize,
-    ) -> anyhow::Result<()> {
-        let mut lists = client.list_and_watch(Empty {}).await?.into_inner();
+    async fn follow(&self, resource: &str, mut plugin: Plugin) -> anyhow::Result<()> {
+        let mut lists = plugin.client.list_and_watch(Empty {}).await?.into_inner();
         while let Some(list) = lists.message().await? {
-            let plugin = Plugin { client: client.clone(), devices: list.devices, registration };
+            let plugin = Plugin { devices: list.devices, ..plugin.clone() };
             self.records.send_modify(|records| _ = records.plugins.insert(resource.into(), plugin));
             self.records.borrow().write_checkpoint(&self.plugin_folder.join(CHECKPOINT))?;
         }

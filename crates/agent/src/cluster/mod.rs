@@ -1,13 +1,14 @@
-//! The API server: this Node's labels and pods, and Events. The agent works without one.
+//! The API server: this Node's labels and pods, Events and evictions. The agent works without one.
 
 mod events;
+mod evictions;
 mod node_labels;
 mod pods;
 
 use std::time::Duration;
 
 use gpuslice_core::labels::Labels;
-use gpuslice_core::notice::Notice;
+use gpuslice_core::notice::{Notice, PodRef};
 use kube::{Client, Config};
 use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
@@ -28,6 +29,7 @@ pub struct WantedLabels {
 pub struct Cluster {
     labels: watch::Sender<Option<WantedLabels>>,
     notices: mpsc::Sender<Notice>,
+    evictions: mpsc::Sender<(PodRef, String)>,
 }
 
 impl Cluster {
@@ -44,6 +46,7 @@ impl Cluster {
         let (node, profile_label) = (node.to_owned(), profile_label.to_owned());
         let (labels, wanted) = watch::channel(None);
         let (notices, queue) = mpsc::channel(MOST_QUEUED_EVENTS);
+        let (evictions, evicted) = mpsc::channel(MOST_QUEUED_EVENTS);
         tokio::spawn(async move {
             let client = loop {
                 match connect(from_file).await {
@@ -57,17 +60,22 @@ impl Cluster {
             };
             tokio::join!(
                 node_labels::follow(client.clone(), &node, &profile_label, wanted, inbox.clone()),
-                pods::follow(client.clone(), &node, inbox),
+                pods::follow(client.clone(), &node, inbox.clone()),
+                evictions::evict_all(client.clone(), evicted, inbox),
                 events::post_all(client, &node, queue),
             );
         });
-        Some(Self { labels, notices })
+        Some(Self { labels, notices, evictions })
     }
 
     pub fn label(&self, wanted: WantedLabels) {
         if self.labels.borrow().as_ref() != Some(&wanted) {
             self.labels.send_replace(Some(wanted));
         }
+    }
+
+    pub fn evict(&self, pod: PodRef, reason: String) {
+        _ = self.evictions.try_send((pod, reason));
     }
 
     /// Dropped if the queue is full; every notice is in the log too.

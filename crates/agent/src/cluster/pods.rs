@@ -1,10 +1,12 @@
-//! Watches this node's pods, for the names that go with the IDs in cgroups.
+//! Watches this node's pods, for the names that go with the IDs in cgroups, and for their wishes.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
 use std::pin::pin;
 
 use futures_util::StreamExt;
+use gpuslice_core::notice::PodRef;
+use gpuslice_core::tenancy::terms::{MEMORY_ANNOTATION, SHIM_ANNOTATION, Wishes};
 use gpuslice_core::usage::directory::{Pod, PodContainer};
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::ObjectMeta;
@@ -108,9 +110,11 @@ pub async fn follow(client: Client, node: &str, inbox: Inbox) {
     }
 }
 
-fn describe(SlimPod { metadata, status }: SlimPod) -> (String, Pod) {
+fn describe(SlimPod { metadata, status }: SlimPod) -> (String, (Pod, Wishes)) {
     let api_uid = metadata.uid.unwrap_or_default();
-    let uid = metadata.annotations.and_then(|mut annotations| annotations.remove(MIRROR_OF));
+    let mut annotations = metadata.annotations.unwrap_or_default();
+    let [uid, memory, shim] =
+        [MIRROR_OF, MEMORY_ANNOTATION, SHIM_ANNOTATION].map(|key| annotations.remove(key));
     // Anyone can write the annotation, but only a static pod's UID is a bare hash.
     let uid = uid.filter(|hash| !hash.contains('-')).unwrap_or(api_uid.clone());
     let statuses = [
@@ -125,5 +129,12 @@ fn describe(SlimPod { metadata, status }: SlimPod) -> (String, Pod) {
     });
     let (namespace, name) =
         (metadata.namespace.unwrap_or_default(), metadata.name.unwrap_or_default());
-    (uid, Pod { namespace, name, api_uid, containers: containers.collect() })
+    let pod = PodRef { namespace: namespace.clone(), name: name.clone(), uid: api_uid.clone() };
+    (
+        uid,
+        (
+            Pod { namespace, name, api_uid, containers: containers.collect() },
+            Wishes { pod, memory, shim },
+        ),
+    )
 }

@@ -5,7 +5,7 @@ mod dcgm;
 mod text;
 
 use gpuslice_core::status::{GpuStatus, SlotCounts};
-use gpuslice_core::usage::report::{ContainerUsage, GpuUsage, Usage};
+use gpuslice_core::usage::report::{ContainerUsage, GpuUsage, ShimState, Usage};
 
 use crate::http::Overview;
 use text::Kind::{self, Counter, Gauge};
@@ -14,12 +14,15 @@ use text::{Labels, Page};
 type Series<T> = (&'static str, Kind, &'static str, fn(&T) -> Option<f64>);
 
 #[rustfmt::skip]
-const TENANT: [Series<ContainerUsage>; 5] = [
+const TENANT: [Series<ContainerUsage>; 8] = [
     ("gpuslice_container_gpu_seconds_total", Counter, "GPU time received.", |it| it.gpu_seconds),
     ("gpuslice_container_memory_used_bytes", Gauge, "GPU memory held.", |it| Some(it.memory_used_bytes? as f64)),
     ("gpuslice_container_memory_limit_bytes", Gauge, "The memory budget.", |it| Some(it.memory_limit_bytes? as f64)),
     ("gpuslice_container_slots", Gauge, "Slots held.", |it| Some(it.slots.into())),
     ("gpuslice_container_idle_seconds", Gauge, "Time since it last ran work.", |it| Some(it.idle_seconds?.floor())),
+    ("gpuslice_container_memory_refusals_total", Counter, "Allocations refused for being past the budget.", |it| Some(it.memory_refusals? as f64)),
+    ("gpuslice_container_shim_missing", Gauge, "1 while a process uses the GPU without the shim, and has not opted out.", |it| Some((it.shim? == ShimState::Missing).into())),
+    ("gpuslice_container_unknown_calls_total", Counter, "Driver entry points too new for the shim, passed on untouched.", |it| Some(it.unknown_calls? as f64)),
 ];
 
 #[rustfmt::skip]

@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 
 use gpuslice_core::hardware::Survey;
 use gpuslice_core::health::{Epoch, Probe};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use crate::inbox::{Inbox, Input};
 use crate::machine::Machine;
+use crate::processes::Roots;
 use ffi::{Library, Nvml};
 use sampler::Sampler;
 use survey::Roll;
@@ -67,9 +68,14 @@ type Order = (Command, oneshot::Sender<()>);
 pub struct Driver(mpsc::Sender<Order>);
 
 impl Driver {
-    pub fn spawn(machine: Machine, driver_root: PathBuf, inbox: Inbox) -> std::io::Result<Self> {
+    pub fn spawn(
+        machine: Machine,
+        driver_root: PathBuf,
+        roots: watch::Receiver<Roots>,
+        inbox: Inbox,
+    ) -> std::io::Result<Self> {
         let (sender, orders) = mpsc::channel();
-        let monitor = Monitor { machine, driver_root, inbox, orders, in_hand: None };
+        let monitor = Monitor { machine, driver_root, roots, inbox, orders, in_hand: None };
         std::thread::Builder::new().name("nvml".into()).spawn(move || monitor.run())?;
         Ok(Self(sender))
     }
@@ -92,6 +98,7 @@ enum Phase {
 struct Monitor {
     machine: Machine,
     driver_root: PathBuf,
+    roots: watch::Receiver<Roots>,
     inbox: Inbox,
     orders: Receiver<Order>,
     in_hand: Option<oneshot::Sender<()>>,
@@ -154,7 +161,7 @@ impl Monitor {
 
     fn watch(&mut self, nvml: &Nvml) -> Result<Phase, String> {
         let mut xids = Xids::new(nvml);
-        let mut sampler = Sampler::new(&self.machine);
+        let mut sampler = Sampler::new(&self.machine, self.roots.clone());
         let mut last: Option<Roll> = None;
         loop {
             let roll =

@@ -1,15 +1,16 @@
 //! Takes one look after another at what each GPU is doing, and for whom.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use gpuslice_core::usage::origin::Origin;
 use gpuslice_core::usage::sampling::{Cursor, GpuSample, ProcessSample, Readings, Work};
+use tokio::sync::watch;
 
 use super::ffi::Nvml;
 use super::survey::{Present, Roll};
 use crate::machine::Machine;
-use crate::processes::Processes;
+use crate::processes::{Processes, Roots};
 
 /// So that counters advance at least once a second.
 const INTERVAL: Duration = Duration::from_millis(900);
@@ -40,8 +41,8 @@ fn wall_clock() -> u64 {
 }
 
 impl Sampler {
-    pub fn new(machine: &Machine) -> Self {
-        let processes = Machine::has_host_pids().then(|| Processes::new(machine.clone()));
+    pub fn new(machine: &Machine, roots: watch::Receiver<Roots>) -> Self {
+        let processes = Machine::has_host_pids().then(|| Processes::new(machine.clone(), roots));
         Self { processes, gpus: HashMap::new(), clock: Instant::now(), due: Instant::now() }
     }
 
@@ -77,7 +78,7 @@ impl Sampler {
             else {
                 continue;
             };
-            let pids = nvml.processes(gpu.device).into_iter().flatten().map(|(pid, _)| pid);
+            let pids = nvml.processes(gpu.device).into_iter().flatten().map(|(pid, ..)| pid);
             pids.filter(|pid| !followed.memory.contains_key(pid))
                 .for_each(|pid| _ = processes.origin(pid));
         }
@@ -111,8 +112,10 @@ impl Sampler {
         let listed = nvml.processes(*device);
         sample.lists_processes = listed.is_ok();
         let mut memory = BTreeMap::<u32, Option<u64>>::new();
-        for (pid, bytes) in listed.unwrap_or_default() {
+        let mut computing = BTreeSet::new();
+        for (pid, bytes, draws) in listed.unwrap_or_default() {
             memory.entry(pid).and_modify(|known| *known = bytes.max(*known)).or_insert(bytes);
+            computing.extend((!draws).then_some(pid));
         }
         for (&pid, &memory_bytes) in &memory {
             let gpu_seconds = seconds.remove(&pid);
@@ -120,6 +123,7 @@ impl Sampler {
                 gpu_seconds.is_none() && followed.memory.get(&pid) == Some(&memory_bytes);
             let origin =
                 if is_unchanged { processes.origin_of_quiet(pid) } else { processes.origin(pid) };
+            sample.drawing.extend((!computing.contains(&pid)).then(|| origin.clone()));
             sample.processes.push(ProcessSample {
                 origin,
                 is_running: true,

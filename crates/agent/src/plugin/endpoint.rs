@@ -7,14 +7,14 @@ use anyhow::Result;
 use gpuslice_kubelet_api::connect;
 use gpuslice_kubelet_api::device_plugin::device_plugin_server::DevicePluginServer;
 use gpuslice_kubelet_api::device_plugin::registration_client::RegistrationClient;
-use gpuslice_kubelet_api::device_plugin::{RegisterRequest, VERSION};
+use gpuslice_kubelet_api::device_plugin::{Options, RegisterRequest, VERSION};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::Server;
 use tracing::{info, warn};
 
-use super::service::{Devices, OPTIONS, Service};
+use super::service::{Devices, Service};
 use super::socket::{Identity, OwnSocket};
 use crate::folder_watch::FolderWatch;
 use crate::inbox::Inbox;
@@ -33,6 +33,8 @@ pub struct Endpoint {
     pub file_name: String,
     pub registration_socket: Option<PathBuf>,
     pub devices: watch::Receiver<Devices>,
+    /// Whether the kubelet is to call PreStartContainer. It asks only when it connects.
+    pub pre_start: watch::Receiver<bool>,
     /// Why the kubelet cannot use the resource, if it cannot.
     pub problem: watch::Sender<Option<String>>,
     pub inbox: Inbox,
@@ -43,6 +45,7 @@ impl Endpoint {
     pub async fn run(self, mut stop: oneshot::Receiver<()>) {
         let mut folder = FolderWatch::new(&self.folder);
         let path = self.folder.join(&self.file_name);
+        let mut pre_start = self.pre_start.clone();
         loop {
             let (socket, listener) = match OwnSocket::claim(&path).await {
                 Ok(claimed) => claimed,
@@ -52,9 +55,13 @@ impl Endpoint {
                 }
             };
             let closing = watch::Sender::new(false);
+            let pre_start_required = *pre_start.borrow_and_update();
+            let options = Options { pre_start_required, preferred_allocation_available: true };
             let (resource, devices, inbox) =
                 (self.resource.clone(), self.devices.clone(), self.inbox.clone());
             let service = DevicePluginServer::new(Service {
+                options,
+                plugin_folder: self.folder.clone(),
                 resource,
                 devices,
                 closing: closing.clone(),
@@ -69,7 +76,8 @@ impl Endpoint {
             let mut server = tokio::spawn(server);
 
             let stopped = tokio::select! {
-                () = self.stay_registered(&socket, &closing, &mut folder) => false,
+                () = self.stay_registered((&socket, options), &closing, &mut folder) => false,
+                Ok(()) = pre_start.changed() => false,
                 _ = &mut stop => true,
             };
             // When an old stream ends, the kubelet disconnects whichever plugin has its name by
@@ -87,7 +95,7 @@ impl Endpoint {
     /// Returns when the socket's file has gone.
     async fn stay_registered(
         &self,
-        socket: &OwnSocket,
+        (socket, options): (&OwnSocket, Options),
         streams: &watch::Sender<bool>,
         folder: &mut FolderWatch,
     ) {
@@ -109,7 +117,7 @@ impl Endpoint {
             if registered && streams.receiver_count() > 0 {
                 due = Instant::now() + LONGEST_UNWATCHED;
             } else if Instant::now() >= due {
-                registered = self.register(kubelet).await;
+                registered = self.register(kubelet, options).await;
                 due = Instant::now() + if registered { LONGEST_UNWATCHED } else { retry };
                 retry = LONGEST_RETRY.min(2 * retry);
             }
@@ -117,12 +125,12 @@ impl Endpoint {
         }
     }
 
-    async fn register(&self, kubelet: &Path) -> bool {
+    async fn register(&self, kubelet: &Path, options: Options) -> bool {
         let request = RegisterRequest {
             version: VERSION.into(),
             endpoint: self.file_name.clone(),
             resource: self.resource.clone(),
-            options: Some(OPTIONS),
+            options: Some(options),
         };
         let call =
             async { Ok(RegistrationClient::new(connect(kubelet).await?).register(request).await?) };

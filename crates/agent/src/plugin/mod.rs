@@ -23,6 +23,7 @@ const TIME_TO_SEND_LAST_LIST: Duration = Duration::from_secs(1);
 
 struct Running {
     devices: watch::Sender<Devices>,
+    pre_start: watch::Sender<bool>,
     problem: watch::Receiver<Option<String>>,
     emptied_at: Option<Duration>,
     stop: oneshot::Sender<()>,
@@ -41,8 +42,15 @@ impl Plugins {
         Self { folder, registration_socket, inbox, running: BTreeMap::new() }
     }
 
-    pub fn advertise(&mut self, mut lists: BTreeMap<&str, Vec<Advertised>>, now: Duration) {
+    pub fn advertise(
+        &mut self,
+        mut lists: BTreeMap<&str, Vec<Advertised>>,
+        needs_pre_start: impl Fn(&str) -> bool,
+        now: Duration,
+    ) {
         for (resource, running) in &mut self.running {
+            let needed = needs_pre_start(resource);
+            running.pre_start.send_if_modified(|it| std::mem::replace(it, needed) != needed);
             let list = lists.remove(resource.as_str()).unwrap_or_default();
             running.emptied_at = list.is_empty().then(|| running.emptied_at.unwrap_or(now));
             if **running.devices.borrow() != list {
@@ -50,11 +58,13 @@ impl Plugins {
             }
         }
         for (resource, list) in lists {
-            self.running.insert(resource.into(), self.start(resource, list));
+            self.running
+                .insert(resource.into(), self.start(resource, list, needs_pre_start(resource)));
         }
     }
 
-    fn start(&self, resource: &str, list: Vec<Advertised>) -> Running {
+    fn start(&self, resource: &str, list: Vec<Advertised>, pre_start: bool) -> Running {
+        let pre_start = watch::Sender::new(pre_start);
         let devices = watch::Sender::new(Devices::new(list));
         let (problem_sender, problem) =
             watch::channel(Some("not registered with the kubelet yet".into()));
@@ -65,11 +75,13 @@ impl Plugins {
             file_name: format!("nvidia-{}.sock", resource.trim_start_matches(RESOURCE_PREFIX)),
             registration_socket: self.registration_socket.clone(),
             devices: devices.subscribe(),
+            pre_start: pre_start.subscribe(),
             problem: problem_sender,
             inbox: self.inbox.clone(),
         };
         Running {
             devices,
+            pre_start,
             problem,
             emptied_at: None,
             stop,

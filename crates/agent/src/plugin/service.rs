@@ -1,7 +1,8 @@
 //! The device plugin's gRPC methods, which only translate.
 
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
@@ -14,16 +15,20 @@ use tokio_stream::wrappers::WatchStream;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
 
-use crate::inbox::{Inbox, Input};
+use crate::inbox::{Inbox, Input, Starting};
+use crate::kubelet_records::read_checkpoint;
 use crate::metrics::calls::{ALLOCATE, PREFER};
 
-pub const OPTIONS: Options =
-    Options { pre_start_required: false, preferred_allocation_available: true };
+/// How long a container waits for the API server to show its pod's annotations.
+const POD_PATIENCE: Duration = Duration::from_secs(10);
+const POD_POLL: Duration = Duration::from_millis(100);
 
 pub type Devices = Arc<Vec<Advertised>>;
 
 pub struct Service {
     pub resource: String,
+    pub options: Options,
+    pub plugin_folder: PathBuf,
     pub devices: watch::Receiver<Devices>,
     /// Each open stream holds a receiver of this, so that they can be counted, and ends when it
     /// turns true.
@@ -58,7 +63,7 @@ impl DevicePlugin for Service {
     type ListAndWatchStream = BoxStream<'static, Result<DeviceList, Status>>;
 
     async fn get_device_plugin_options(&self, _: Request<Empty>) -> Reply<Options> {
-        Ok(Response::new(OPTIONS))
+        Ok(Response::new(self.options))
     }
 
     async fn list_and_watch(&self, _: Request<Empty>) -> Reply<Self::ListAndWatchStream> {
@@ -112,8 +117,24 @@ impl DevicePlugin for Service {
         }
     }
 
-    async fn pre_start_container(&self, _: Request<DeviceIds>) -> Reply<Empty> {
-        Ok(Response::new(Empty {}))
+    async fn pre_start_container(&self, request: Request<DeviceIds>) -> Reply<Empty> {
+        let (ids, began) = (request.into_inner().ids, Instant::now());
+        loop {
+            // The last look may be from before this grant, and name the slots' previous holder.
+            let assignments = read_checkpoint(&self.plugin_folder, None).await.unwrap_or_default();
+            let (resource, ids, may_wait) =
+                (self.resource.clone(), ids.clone(), began.elapsed() < POD_PATIENCE);
+            let question =
+                |reply| Input::Starting(Starting { resource, ids, assignments, may_wait, reply });
+            match self.inbox.ask(question).await.ok_or_else(stopping)? {
+                None => tokio::time::sleep(POD_POLL).await,
+                Some(Ok(())) => return Ok(Response::new(Empty {})),
+                Some(Err(reason)) => {
+                    warn!(resource = self.resource, reason, "held a container");
+                    return Err(Status::failed_precondition(reason));
+                }
+            }
+        }
     }
 }
 
@@ -128,11 +149,13 @@ fn device_list(devices: &[Advertised]) -> DeviceList {
     DeviceList { devices: devices.iter().map(device).collect() }
 }
 
-fn container_edits(Edits { env, mounts, devices }: Edits) -> ContainerEdits {
-    let mount = |it: HostPath| Mount {
-        container_path: it.in_container,
-        host_path: it.on_host,
-        read_only: false,
+fn container_edits(Edits { env, mounts, read_only_mounts, devices }: Edits) -> ContainerEdits {
+    let mount = |read_only| {
+        move |it: HostPath| Mount {
+            container_path: it.in_container,
+            host_path: it.on_host,
+            read_only,
+        }
     };
     let node = |it: HostPath| DeviceNode {
         container_path: it.in_container,
@@ -141,7 +164,11 @@ fn container_edits(Edits { env, mounts, devices }: Edits) -> ContainerEdits {
     };
     ContainerEdits {
         env,
-        mounts: mounts.into_iter().map(mount).collect(),
+        mounts: read_only_mounts
+            .into_iter()
+            .map(mount(true))
+            .chain(mounts.into_iter().map(mount(false)))
+            .collect(),
         devices: devices.into_iter().map(node).collect(),
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::holders::{Assignment, Container, Observation};
+use crate::notice::PodRef;
 use crate::slots::Slot;
 
 /// What the API server says of a pod on this node.
@@ -179,7 +180,7 @@ impl Directory {
         holdings
     }
 
-    fn name(&self, uid: &str, container: &str) -> Option<Container> {
+    pub(crate) fn name(&self, uid: &str, container: &str) -> Option<Container> {
         let (namespace, pod) = self.names.get(uid)?.clone();
         Some(Container { namespace, pod, container: container.into() })
     }
@@ -191,6 +192,11 @@ impl Directory {
     /// The UID that an Event about the pod needs.
     pub fn api_uid<'a>(&'a self, uid: &'a str) -> &'a str {
         self.pods.get(uid).map_or(uid, |pod| &pod.api_uid)
+    }
+
+    pub(crate) fn pod_ref(&self, uid: &str, container: &Container) -> PodRef {
+        let (namespace, name) = (container.namespace.clone(), container.pod.clone());
+        PodRef { namespace, name, uid: self.api_uid(uid).into() }
     }
 
     /// The best answer, and whether it is sure. The records of a container that has just started

@@ -9,7 +9,7 @@ use super::origin::Origin;
 use super::sampling::{GpuSample, ProcessSample, Readings};
 use crate::hardware::MIB;
 use crate::holders::Container;
-use crate::notice::{Notice, PodRef};
+use crate::notice::Notice;
 
 /// How long a new container's work is held back while its records catch up.
 const GRACE: Duration = Duration::from_secs(3);
@@ -41,9 +41,20 @@ pub(super) struct GpuMeter {
     pub sampled_at: Option<Duration>,
     pub timed_at: Option<Duration>,
     pub lists_processes: bool,
+    drawing: Vec<Origin>,
     pub readings: Readings,
     pub xids: BTreeMap<u64, u64>,
     pub last_xid: Option<u64>,
+}
+
+/// A container on one GPU, as of the latest sample. What is unknown is `None`.
+pub(crate) struct Seen<'a> {
+    pub name: &'a Container,
+    pub pod_uid: &'a str,
+    pub slots: u32,
+    /// Its processes, less those of its pod that only draw.
+    pub computing: Option<u32>,
+    pub memory_bytes: Option<u64>,
 }
 
 impl Meter {
@@ -58,6 +69,26 @@ impl Meter {
         for sample in samples {
             self.gpus.entry(sample.uuid.clone()).or_default().book(sample, &self.directory, now);
         }
+    }
+
+    pub(crate) fn seen(&self, uuid: &str, now: Duration) -> impl Iterator<Item = Seen<'_>> {
+        let gpu =
+            self.gpus.get(uuid).filter(|it| it.lists_processes && is_fresh(it.sampled_at, now));
+        self.directory.holdings(uuid).filter_map(move |(name, holding)| {
+            let account = gpu.and_then(|gpu| gpu.tenants.get(name));
+            let account = account.filter(|it| !it.is_confused && it.pod_uid == holding.pod_uid);
+            let pod_uid = holding.pod_uid.as_deref()?;
+            let is_in_pod =
+                |it: &&Origin| matches!(it, Origin::Pod { uid, .. } if **uid == *pod_uid);
+            let drawing = gpu.map_or(0, |gpu| gpu.drawing.iter().filter(is_in_pod).count());
+            Some(Seen {
+                name,
+                pod_uid,
+                slots: holding.slots,
+                computing: account.map(|account| account.processes.saturating_sub(drawing as u32)),
+                memory_bytes: account.and_then(|account| account.memory_bytes),
+            })
+        })
     }
 
     /// One notice for each container that has just passed `limit` without work on any of its GPUs.
@@ -90,9 +121,7 @@ impl Meter {
                 container.container,
                 super::report::short_duration(limit.as_secs())
             );
-            let uid = self.directory.api_uid(accounts.first()?.0.pod_uid.as_ref()?).into();
-            let pod =
-                PodRef { namespace: container.namespace.clone(), name: container.pod.clone(), uid };
+            let pod = self.directory.pod_ref(accounts.first()?.0.pod_uid.as_ref()?, container);
             Some(Notice { pod: Some(pod), ..Notice::normal("GPUIdle", message) })
         };
         by_container.into_iter().filter_map(notice).collect()
@@ -101,7 +130,9 @@ impl Meter {
 
 impl GpuMeter {
     fn book(&mut self, sample: GpuSample, directory: &Directory, now: Duration) {
-        let GpuSample { uuid, mut processes, lists_processes, window_seconds, readings } = sample;
+        let GpuSample { uuid, mut processes, lists_processes, drawing, window_seconds, readings } =
+            sample;
+        self.drawing = drawing;
         self.open_accounts(&uuid, directory, now);
         if let Some(window_seconds) = window_seconds {
             self.watched.add(window_seconds, now);

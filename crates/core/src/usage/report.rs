@@ -67,6 +67,22 @@ pub struct ContainerUsage {
     pub memory_used_bytes: Option<u64>,
     pub memory_limit_bytes: Option<u64>,
     pub idle_seconds: Option<f64>,
+    /// Only while memory is limited.
+    pub shim: Option<ShimState>,
+    pub memory_refusals: Option<u64>,
+    pub unknown_calls: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ShimState {
+    Active,
+    /// A process uses the GPU without it.
+    Missing,
+    OptedOut,
+    /// The container started while limits were off. Also what a newer agent's states read as.
+    #[serde(other)]
+    NotInjected,
 }
 
 impl Usage {
@@ -104,8 +120,7 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
     let plan = node.config.plan();
     let replicas = node.config.offer(&gpu.uuid).map_or(0, |offer| offer.replicas);
     let usable = gpu.memory.map(|memory| memory.bytes_per_slot(1));
-    let budgeted = usable
-        .filter(|_| replicas > 0 && plan.is_some_and(|plan| plan.config.reports_memory_budgets));
+    let budgeting = plan.filter(|plan| plan.config.reports_memory_budgets);
     let tenants = meter.directory.holdings(&gpu.uuid).filter_map(|(name, holding)| {
         let account = metered.tenants.get(name);
         let account =
@@ -114,9 +129,8 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
             ContainerUsage {
                 resource: Some(holding.resource.clone()),
                 slots: holding.slots,
-                memory_limit_bytes: budgeted.map(|usable| {
-                    usable * u64::from(holding.slots.min(replicas)) / u64::from(replicas)
-                }),
+                memory_limit_bytes: budgeting
+                    .and_then(|it| it.budget(gpu, holding.slots, replicas)),
                 ..used(name, account)
             }
         })

@@ -86,6 +86,8 @@ pub struct GpuSample {
     pub processes: Vec<ProcessSample>,
     /// Whether `processes` has every process that holds memory.
     pub lists_processes: bool,
+    /// Those of `processes` that only draw.
+    pub drawing: Vec<Origin>,
     /// None if the driver does not say who worked.
     pub window_seconds: Option<f64>,
     pub readings: Readings,

@@ -11,6 +11,7 @@ use super::StateDir;
 use crate::config_flags::ConfigFlags;
 
 pub const MACHINE_ROOT_VARIABLE: &str = "GPUSLICE_MACHINE_ROOT";
+const SHIM: &[u8] = include_bytes!(env!("SHIM"));
 const KUBELET_DIR: &str = "/var/lib/kubelet";
 
 #[derive(clap::Args)]
@@ -26,6 +27,9 @@ pub struct Args {
     kubelet_socket: Option<OsString>,
     #[command(flatten)]
     state: StateDir,
+    /// The state folder's path on the host, if the agent is in a container [default: the same]
+    #[arg(long, value_name = "DIR")]
+    host_state_dir: Option<PathBuf>,
     /// Where to serve /metrics, /healthz, /readyz and /v1/status: PORT or IP:PORT
     #[arg(long, default_value = "9400", value_name = "ADDRESS")]
     listen: Listen,
@@ -58,7 +62,8 @@ pub struct Args {
     /// The kubelet API to serve; dra is not supported yet
     #[arg(long, default_value = "device-plugin", value_parser = ["device-plugin", "dra"])]
     api: String,
-    #[arg(long, hide = true)]
+    /// Serve `gpuslice run` on this machine, with no Kubernetes
+    #[arg(long)]
     standalone: bool,
     #[command(flatten)]
     config: ConfigFlags,
@@ -66,7 +71,6 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     ensure!(args.api == "device-plugin", "`--api dra` is not supported yet");
-    ensure!(!args.standalone, "`--standalone` is not supported yet");
     let (overrides, selection) = args.config.resolve()?;
     let logs = tracing_subscriber::fmt().json().flatten_event(true).with_target(false);
     logs.with_max_level(args.log_level)
@@ -88,6 +92,8 @@ pub fn run(args: Args) -> Result<()> {
     let plugin_folder = socket_folder.map_or_else(|| kubelet_dir.join(PLUGIN_FOLDER), Into::into);
     let socket =
         args.kubelet_socket.unwrap_or_else(|| plugin_folder.join(REGISTRATION_SOCKET).into());
+    let host_state_dir =
+        std::path::absolute(args.host_state_dir.as_ref().unwrap_or(&args.state.state_dir))?;
     gpuslice_agent::run(Options {
         config_file: args.config_file.filter(|path| !path.is_empty()).map(Into::into),
         overrides,
@@ -97,6 +103,9 @@ pub fn run(args: Args) -> Result<()> {
         plugin_folder,
         registration_socket: (!socket.is_empty()).then(|| socket.into()),
         state_dir: args.state.state_dir,
+        host_state_dir: host_state_dir.to_string_lossy().into(),
+        shim: SHIM,
+        standalone: args.standalone,
         listen: args.listen,
         machine_root: args.machine_root,
         idle_without_gpus: args.idle_without_gpus,

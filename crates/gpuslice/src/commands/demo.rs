@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use crate::fleet::{Fleet, Target};
 use crate::terminal::{say, table};
 use crate::top::{self, Sort, Source};
+use crate::workstation::Workstation;
 
 const HARDWARE: &str = "2xT4";
 const CONFIG: &str = "\
@@ -99,7 +100,13 @@ async fn tour(folder: &Path, duration: Option<Duration>) -> Result<()> {
     node.show_event("GPURecovered").await?;
 
     say(
-        "\n6. The pods set to work, and so does someone logged in to the node. `gpuslice top` shows who uses what.\n",
+        "\n6. On a second node, one T4 has 4 slots and `gpuslice.memory: limited`. Two real processes\n   allocate through the shim.\n",
+    )?;
+    let second = folder.join("limited");
+    say(&tokio::task::spawn_blocking(move || greedy_tenant(&second)).await??)?;
+
+    say(
+        "\n7. Back on the first node, the pods set to work, and so does someone logged in to the node. `gpuslice top` shows who uses what.\n",
     )?;
     node.start_work()?;
     let fleet =
@@ -120,6 +127,21 @@ async fn tour(folder: &Path, duration: Option<Duration>) -> Result<()> {
     // The agent looks once a second, and the table should not show less than it will know by then.
     sleep_until(began + SHORTEST_DEMO).await;
     Ok(say(&top::plain(&source.read().await?, Sort::Time))?)
+}
+
+fn greedy_tenant(folder: &Path) -> Result<String> {
+    fs::create_dir(folder)?;
+    let machine = Workstation::start(folder, Some("T4"), 0)?;
+    let (mut greedy, mut neighbour) = (machine.tenant("resolver")?, machine.tenant("resolver")?);
+    let (total, free) = (greedy.number("total")?, neighbour.number("free")?);
+    let taken = greedy.number("fill linear 512")?;
+    let free_after = neighbour.number("free")?;
+    neighbour.expect("take linear 3000", "ok")?;
+    Ok(format!(
+        "greedy     sees a GPU of {total} MiB, and is refused after {taken} MiB, with this on its stderr:\n           {}\n\
+         neighbour  had {free} MiB free, has {free_after} MiB free now, and carries on with 3000 MiB",
+        greedy.kill().trim()
+    ))
 }
 
 struct Node {

@@ -77,7 +77,7 @@ fn evaluate(
     let source = Source::new(&Raw::read(path)?)?;
     let profile = source.select(selection)?;
     let mut plan = Plan::new(&profile, overrides, gpus);
-    std::mem::take(&mut plan.unmatched).into_iter().for_each(|error| plan.report.error(error));
+    plan.unmatched.drain(..).chain(plan.unbudgeted.drain(..)).for_each(|it| plan.report.error(it));
     source.ignored_selection(selection).into_iter().for_each(|warning| plan.report.warn(warning));
     if let Source::Profiles(profiles) = &source {
         for (name, other) in
@@ -133,9 +133,8 @@ fn summary(profile: Option<&str>, plan: &Plan, gpus: &[Gpu]) -> String {
                 } else {
                     offer.replicas.to_string()
                 },
-                gpu.memory.map_or("unknown".into(), |it| {
-                    format!("{} MiB", it.bytes_per_slot(offer.replicas) / MIB)
-                }),
+                plan.budget(gpu, 1, offer.replicas)
+                    .map_or("unknown".into(), |it| format!("{} MiB", it / MIB)),
             ],
         };
         [gpu.index.to_string(), gpu.product.clone(), resource, slots, memory]
@@ -148,8 +147,10 @@ fn summary(profile: Option<&str>, plan: &Plan, gpus: &[Gpu]) -> String {
         profile.map(|name| format!("Profile {}", quote(name))),
         Some(table(["GPU", "MODEL", "RESOURCE", "SLOTS", "MEMORY A SLOT"], gpus.iter().map(row))),
         Some(table(["RESOURCE", "CAPACITY"], totals)),
-        plan.shares_anything()
-            .then(|| "Memory a slot is a fair share of the GPU's; nothing enforces it.".into()),
+        plan.shares_anything().then(|| match plan.config.limits.are_enforced {
+            true => "Memory a slot is a limit, which the shim enforces.".into(),
+            false => "Memory a slot is a fair share of the GPU's; nothing enforces it.".into(),
+        }),
     ];
     sections.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
 }

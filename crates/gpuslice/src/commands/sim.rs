@@ -12,7 +12,6 @@ use gpuslice_sim::spec::Spec;
 use rustix::process::{Pid, Signal, set_parent_process_death_signal, test_kill_process};
 
 use super::agent::MACHINE_ROOT_VARIABLE;
-use crate::terminal::complain;
 
 const LIBRARIES: [(&str, &[u8]); 2] = [
     ("libnvidia-ml.so.1", include_bytes!(env!("SIMULATED_NVML"))),
@@ -35,7 +34,6 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-/// Becomes the command, so that its PID, signals and exit status are this process's own.
 pub fn run(args: Args) -> Result<ExitCode> {
     let (program, arguments) = args.command.split_first().context("give a command after --")?;
     let folder = match &args.dir {
@@ -60,14 +58,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         set_parent_process_death_signal(Some(Signal::KILL))?;
     }
     let variables = [(FOLDER_VARIABLE, &folder), (MACHINE_ROOT_VARIABLE, &folder)];
-    let failure = Command::new(program)
-        .args(arguments)
-        .envs(variables)
-        .env("LD_LIBRARY_PATH", search_path)
-        .exec();
-    complain(&format!("error: cannot run {}: {failure}", program.display()));
-    // A shell's codes for the same failures.
-    Ok(ExitCode::from(if failure.kind() == io::ErrorKind::NotFound { 127 } else { 126 }))
+    let mut command = Command::new(program);
+    command.args(arguments).envs(variables).env("LD_LIBRARY_PATH", search_path);
+    Ok(super::become_command(&mut command))
 }
 
 /// Replaces the file rather than writing into it, since running processes may have it mapped.

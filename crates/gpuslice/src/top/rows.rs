@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use gpuslice_config::printable;
 use gpuslice_core::hardware::MIB;
-use gpuslice_core::usage::report::{ContainerUsage, GpuUsage, short_duration};
+use gpuslice_core::usage::report::{ContainerUsage, GpuUsage, ShimState, short_duration};
 
 use super::NodeUsage;
 
@@ -108,8 +108,14 @@ fn user_row(user: &ContainerUsage, gpu: &GpuUsage) -> Row {
     let note = match user.memory_used_bytes.zip(user.memory_limit_bytes) {
         _ if user.slots == 0 => "no slot",
         Some((used, limit)) if used > limit => "over budget",
+        _ if user.shim == Some(ShimState::Missing) => "no shim",
         _ => "",
     };
+    let kind = if note.is_empty() { Kind::Tenant } else { Kind::Trouble };
+    let budget = user.memory_limit_bytes.map(|limit| format!("budget {} MiB", limit / MIB));
+    let refusals =
+        user.memory_refusals.filter(|count| *count > 0).map(|it| format!("{it} refused"));
+    let notes = [budget, refusals, (!note.is_empty()).then(|| note.into())];
     let cells = [
         format!("   {}", if name.is_empty() { "(no known pod)" } else { &name }),
         if user.slots == 0 { "none".into() } else { user.slots.to_string() },
@@ -117,9 +123,9 @@ fn user_row(user: &ContainerUsage, gpu: &GpuUsage) -> Row {
         sparkline(&user.history),
         memory(user.memory_used_bytes, gpu.memory_usable_bytes),
         user.idle_seconds.map_or(UNKNOWN.into(), |seconds| short_duration(seconds as u64)),
-        note.into(),
+        notes.into_iter().flatten().collect::<Vec<_>>().join(", "),
     ];
-    Row::new(if note.is_empty() { Kind::Tenant } else { Kind::Trouble }, cells)
+    Row::new(kind, cells)
 }
 
 fn bar(fraction: f64) -> String {

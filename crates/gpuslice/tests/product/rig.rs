@@ -20,6 +20,10 @@ pub fn sharing(replicas: u32) -> String {
     )
 }
 
+pub fn limiting(replicas: u32) -> String {
+    sharing(replicas) + "gpuslice:\n  memory: limited\n"
+}
+
 /// The binary with these words as arguments, and none of the caller's settings or cluster.
 pub fn gpuslice(words: &str) -> Command {
     let mut command = Command::new(BINARY);
@@ -84,16 +88,17 @@ impl Node {
         fs::rename(self.path("draft"), self.path("config")).unwrap();
     }
 
-    pub fn agent_command(&self, flags: &str) -> Command {
+    /// The binary with these words as arguments, on the node's machine.
+    pub fn on_machine(&self, words: &str) -> Command {
         let mut command =
             gpuslice(&format!("sim --gpus {} --dir machine --die-with-parent --", self.gpus));
+        command.arg(BINARY).args(words.split_whitespace()).current_dir(&self.folder);
+        command
+    }
+
+    pub fn agent_command(&self, flags: &str) -> Command {
         let usual = "agent --config-file config --kubelet-dir kubelet --state-dir state --listen 127.0.0.1:0";
-        command
-            .arg(BINARY)
-            .args(usual.split(' '))
-            .args(flags.split_whitespace())
-            .current_dir(&self.folder);
-        command
+        self.on_machine(&format!("{usual} {flags}"))
     }
 
     pub fn spawn(&mut self, command: &mut Command) {

@@ -44,9 +44,18 @@ fn the_demo_admits_more_pods_than_gpus_and_says_that_it_is_simulated() {
     let output = outcome(&mut gpuslice("demo")).unwrap();
     assert_eq!(output.lines().filter(|line| line.ends_with("admitted")).count(), 7, "{output}");
     assert!(
-        ["simulated", "pending", "0 of 4", "default/training-1/main", "7800 MiB", "no slot"]
-            .iter()
-            .all(|words| output.contains(words)),
+        [
+            "simulated",
+            "pending",
+            "0 of 4",
+            "default/training-1/main",
+            "7800 MiB",
+            "no slot",
+            "refused after 3584 MiB",
+            "carries on"
+        ]
+        .iter()
+        .all(|words| output.contains(words)),
         "{output}"
     );
 }

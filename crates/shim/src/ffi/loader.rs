@@ -26,9 +26,9 @@ impl Name {
     }
 
     fn bytes(self) -> impl Iterator<Item = u8> {
-        // SAFETY: reading stops at the NUL. It is volatile so that it is not turned into a call of
-        // strlen or memcmp, which a sanitizer that is still starting cannot serve.
         let read = move |at| {
+            // SAFETY: reading stops at the NUL. It is volatile so that it is not turned into a call
+            // of strlen or memcmp, which a sanitizer that is still starting cannot serve.
             (!self.0.is_null()).then(|| unsafe { self.0.add(at).cast::<u8>().read_volatile() })
         };
         (0..).map_while(read).take_while(|byte| *byte != 0)

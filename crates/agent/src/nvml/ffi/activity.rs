@@ -39,12 +39,13 @@ fn list<T: Copy>(fill: impl Fn(*mut T, &mut u32) -> Result<()>) -> Result<Vec<T>
 }
 
 impl Nvml {
-    /// Each process's PID and memory. One that both computes and draws appears twice.
-    pub fn processes(&self, device: Device) -> Result<Vec<(u32, Option<u64>)>> {
+    /// Each process's PID, its memory, and whether it draws. One that also computes appears twice.
+    pub fn processes(&self, device: Device) -> Result<Vec<(u32, Option<u64>, bool)>> {
         let library = &self.library;
         let mut found = list(|items, count| {
             call!(library, nvmlDeviceGetComputeRunningProcesses_v3(device.0, count, items))
         })?;
+        let computing = found.len();
         match list(|items, count| {
             call!(library, nvmlDeviceGetGraphicsRunningProcesses_v3(device.0, count, items))
         }) {
@@ -53,7 +54,14 @@ impl Nvml {
         }
         Ok(found
             .iter()
-            .map(|it| (it.pid, Some(it.usedGpuMemory).filter(|bytes| *bytes != NOT_AVAILABLE)))
+            .enumerate()
+            .map(|(at, it)| {
+                (
+                    it.pid,
+                    Some(it.usedGpuMemory).filter(|bytes| *bytes != NOT_AVAILABLE),
+                    at >= computing,
+                )
+            })
             .collect())
     }
 

@@ -1,9 +1,12 @@
 //! The one owner of the node's state. Everything that happens reaches it as an [`Input`].
 
+pub mod tenancy;
+
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use gpuslice_core::health::Probe;
+use gpuslice_core::holders::Observation;
 use gpuslice_core::labels::Labels;
 use gpuslice_core::node::Node;
 use gpuslice_core::notice::Notice;
@@ -25,6 +28,7 @@ use crate::machine::Machine;
 use crate::metrics::calls::CallTimes;
 use crate::nvml::Report;
 use crate::plugin::Plugins;
+use tenancy::Tenancy;
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -40,7 +44,9 @@ pub struct Agent {
     pub machine: Machine,
     pub idle_without_gpus: bool,
     pub driver: DriverState,
-    pub plugins: Plugins,
+    /// None on a standalone agent.
+    pub plugins: Option<Plugins>,
+    pub tenancy: Tenancy,
     pub cluster: Option<Cluster>,
     pub keeper: Option<Keeper>,
     pub awaited: Awaited,
@@ -55,6 +61,7 @@ pub struct Agent {
 impl Agent {
     pub async fn run(&mut self, mut inputs: mpsc::UnboundedReceiver<Input>) -> Result<()> {
         let mut tick_at = TICK;
+        self.observe_runs().await;
         loop {
             let deadline =
                 self.node.next_deadline().into_iter().chain(self.awaited.profile_label_until).min();
@@ -71,7 +78,8 @@ impl Agent {
             if now >= tick_at {
                 tick_at = now + TICK;
                 self.enter(self.driver.at(now));
-                self.plugins.stop_emptied(now);
+                self.plugins.iter_mut().for_each(|plugins| plugins.stop_emptied(now));
+                self.observe_runs().await;
             }
             if let Some(reason) = self.driver.reason_to_exit(now)
                 && self.node.config().before_hardware().driver.fail_on_init_error
@@ -99,12 +107,8 @@ impl Agent {
                 return true;
             }
             Input::Observed(observation) => {
-                self.meter.directory.observe(&observation);
-                let changed = self.node.kubelet_observed(observation);
-                if self.node.take_checkpoint_refresh(now) {
-                    self.plugins.send_again();
-                }
-                return std::mem::take(&mut self.awaited.holders) || changed;
+                self.tenancy.register.observe_kubelet(&observation);
+                return self.observed(observation, now);
             }
             Input::Allocate { resource, containers, reply } => {
                 let driver_root =
@@ -115,7 +119,8 @@ impl Agent {
                             .iter()
                             .any(|root| self.machine.exists(&format!("{root}{path}")))
                 };
-                _ = reply.send(self.node.allocate(&resource, &containers, &exists, now));
+                let granted = self.node.allocate(&resource, &containers, &exists, now);
+                self.finish_allocation((&resource, &containers), granted, reply);
                 // Granting an offered slot changes no list; granting one that is settling may.
                 return self.node.next_deadline().is_some();
             }
@@ -126,10 +131,18 @@ impl Agent {
             }
             Input::Sampled(samples) => {
                 self.meter.sampled(samples, now);
+                self.read_ledgers();
                 let idle = self.idle_after.map(|limit| self.meter.take_idle_notices(limit, now));
                 idle.into_iter().flatten().for_each(|notice| self.announce(notice));
             }
-            Input::Pod(uid, pod) => self.meter.directory.pod_changed(uid, pod),
+            Input::Pod(uid, pod) => {
+                let (pod, wishes) = pod.unzip();
+                self.meter.directory.pod_changed(uid.clone(), pod);
+                self.tenancy.register.pod_changed(uid, wishes);
+            }
+            Input::Ledgers(reading) => self.ledgers_read(reading, now),
+            Input::Starting(starting) => self.container_starting(starting),
+            Input::Run(request, pid, reply) => self.run_requested(request, pid, reply).await,
             Input::CallTimed(method, took) => self.calls.record(method, took),
             Input::Notice(notice) => self.announce(notice),
             Input::Prefer(choices, reply) => {
@@ -137,14 +150,23 @@ impl Agent {
             }
             Input::Overview(reply) => _ = reply.send(self.overview()),
             Input::Usage(reply) => {
-                _ = reply.send(Usage {
-                    node: self.node_name.clone(),
-                    ..Usage::of(&self.node, &mut self.meter, now)
-                });
+                let mut usage = Usage::of(&self.node, &mut self.meter, now);
+                self.tenancy.auditor.add_to(&mut usage);
+                _ = reply.send(Usage { node: self.node_name.clone(), ..usage });
             }
             Input::Stop => {}
         }
         false
+    }
+
+    /// Returns whether there may be something new to publish.
+    fn observed(&mut self, observation: Observation, now: Duration) -> bool {
+        self.meter.directory.observe(&observation);
+        let changed = self.node.kubelet_observed(observation);
+        if self.node.take_checkpoint_refresh(now) {
+            self.plugins.iter().for_each(Plugins::send_again);
+        }
+        std::mem::take(&mut self.awaited.holders) || changed
     }
 
     fn prefer(&self, Choice { available, must_include, size }: &Choice) -> Vec<String> {
@@ -204,11 +226,20 @@ impl Agent {
         if self.awaited.holders || self.awaited.profile_label_until.is_some() {
             return;
         }
+        self.node.budgets_changed(self.tenancy.register.replicas_at_grant());
         self.node.advance(now);
+        self.follow_limits();
         if let Some(keeper) = &mut self.keeper {
             keeper.keep(self.node.remembered()).await;
         }
-        self.plugins.advertise(self.node.advertised(), now);
+        if let Some(plugins) = &mut self.plugins {
+            let plan = self.node.config().plan();
+            plugins.advertise(
+                self.node.advertised(),
+                |it| plan.is_some_and(|plan| plan.injects_into(it)),
+                now,
+            );
+        }
         self.node.take_notices().into_iter().for_each(|notice| self.announce(notice));
         self.publish_labels();
     }
@@ -246,7 +277,7 @@ impl Agent {
         problems.extend(
             self.awaited.profile_label_until.map(|_| "waiting for the Node's profile label".into()),
         );
-        problems.extend(self.plugins.problems());
+        problems.extend(self.plugins.iter().flat_map(Plugins::problems));
         Overview {
             version: env!("CARGO_PKG_VERSION"),
             node: self.node_name.clone(),

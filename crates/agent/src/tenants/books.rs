@@ -1,0 +1,49 @@
+//! Reads a ledger, which its tenant may have cut short, grown, locked or filled with anything. So it
+//! is copied and never mapped, and nothing here waits.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use gpuslice_core::tenancy::overhead::{Books, DeviceBooks};
+use gpuslice_ledger::WORD_BYTES;
+use gpuslice_ledger::ledger::{self, Account, Ledger};
+use rustix::fs::OFlags;
+use rustix::process::{Flock, FlockType, fcntl_getlk};
+
+/// None if it is not a ledger any more.
+pub fn read(path: &Path, devices: usize) -> Option<Books> {
+    let flags = (OFlags::NONBLOCK | OFlags::NOFOLLOW).bits() as i32;
+    let file = OpenOptions::new().read(true).write(true).custom_flags(flags).open(path).ok()?;
+    let mut bytes = vec![0; ledger::words(devices) * WORD_BYTES];
+    // It is on the node's disk, and no quota counts it.
+    if file.metadata().ok()?.len() > bytes.len() as u64 {
+        _ = file.set_len(bytes.len() as u64);
+    }
+    file.read_exact_at(&mut bytes, 0).ok()?;
+    let words: Vec<_> =
+        bytes.as_chunks().0.iter().map(|it| AtomicU64::new(u64::from_ne_bytes(*it))).collect();
+    let copy = Ledger::new(&words, devices)?;
+
+    let (alive, dead): (Vec<_>, Vec<_>) =
+        (0..copy.seats_used()).partition(|seat| is_taken(&file, *seat));
+    dead.into_iter().for_each(|seat| copy.clear_seat(seat));
+    let of_device = |account: Account| {
+        let (refusals, last_refused_bytes) = account.refusals();
+        let (held, turnover, context_estimate) =
+            (account.total(), account.turnover(), account.context_estimate());
+        DeviceBooks { held, turnover, context_estimate, refusals, last_refused_bytes }
+    };
+    Some(Books {
+        processes: alive.len() as u32,
+        unknown_calls: copy.unknown_calls().load(Relaxed),
+        devices: copy.accounts().map(of_device).collect(),
+    })
+}
+
+fn is_taken(ledger: &File, seat: usize) -> bool {
+    let lock = Flock { start: seat as u64, length: 1, ..FlockType::WriteLock.into() };
+    fcntl_getlk(ledger, &lock).is_ok_and(|holder| holder.is_some())
+}

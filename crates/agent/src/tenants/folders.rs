@@ -1,0 +1,220 @@
+//! The tenants' folders. Running programs have their files mapped, so a file is either replaced
+//! whole or has single words changed, and is never cut short.
+
+use std::fs::{self, OpenOptions, Permissions};
+use std::io;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use gpuslice_core::handover::{PRELOAD_FILE, TENANT_FOLDER};
+use gpuslice_core::tenancy::record::{Record, Shim, stable_hash};
+use gpuslice_core::tenancy::register::Preparation;
+use gpuslice_ledger::settings::{self, Overhead};
+use gpuslice_ledger::{LEDGER_FILE, SETTINGS_FILE, WORD_BYTES, ledger, parse_uuid};
+use rustix::fs::{StatVfsMountFlags, XattrFlags, getxattr, setxattr, statvfs};
+use tracing::warn;
+
+use super::books;
+use crate::state_folder::{from_stored, to_stored};
+use crate::{SHIM_PREFIX, TENANTS_FOLDER};
+
+const RECORD_FILE: &str = "record.json";
+const RECORD_VERSION: u32 = 1;
+const LABEL_ATTRIBUTE: &str = "security.selinux";
+/// With no categories, any container that is given the file may use it.
+const CONTAINER_LABEL: &[u8] = b"system_u:object_r:container_file_t:s0\0";
+
+pub struct Folders {
+    root: PathBuf,
+    shim: &'static [u8],
+    /// Commands reach their folders by path, under names that cannot be listed or guessed. Pods get
+    /// theirs as mounts.
+    is_standalone: bool,
+}
+
+impl Folders {
+    pub fn new(state_dir: &Path, shim: &'static [u8], is_standalone: bool) -> Self {
+        Self { root: state_dir.join(TENANTS_FOLDER), shim, is_standalone }
+    }
+
+    pub(super) fn ledger(&self, folder: &str) -> PathBuf {
+        self.root.join(folder).join(LEDGER_FILE)
+    }
+
+    /// A folder whose record cannot be read is left as it is, and its limits hold.
+    pub fn load(&self) -> Vec<(String, Record)> {
+        let entries = fs::read_dir(&self.root).into_iter().flatten().flatten();
+        let load = |entry: fs::DirEntry| {
+            let path = entry.path().join(RECORD_FILE);
+            let record = fs::read(&path)
+                .map_err(Into::into)
+                .and_then(|it| from_stored(&it, RECORD_VERSION, &path));
+            let record = record.inspect_err(
+                |error| warn!(folder = %entry.path().display(), "a tenant is not known: {error:#}"),
+            );
+            Some((entry.file_name().into_string().ok()?, record.ok()?))
+        };
+        entries.filter(|entry| entry.path().is_dir()).filter_map(load).collect()
+    }
+
+    /// Returns the shim's file name, if the tenant has one.
+    pub(super) fn prepare(
+        &self,
+        Preparation { folder, record, is_new }: &Preparation,
+    ) -> Result<Option<String>> {
+        let folder = self.root.join(folder);
+        let write = || {
+            fs::create_dir_all(&folder)?;
+            fs::set_permissions(
+                &self.root,
+                Permissions::from_mode(if self.is_standalone { 0o711 } else { 0o700 }),
+            )?;
+            self.open_up(&folder, 0o755)?;
+            self.write_record(&folder, record)?;
+            if record.shim == Shim::Off {
+                return Ok(None);
+            }
+            let budgets = record.shares.iter().map(|share| {
+                let uuid = parse_uuid(share.gpu.as_bytes())
+                    .with_context(|| format!("{} is not a UUID", share.gpu));
+                Ok((uuid?, record.budget(share)))
+            });
+            let budgets = budgets.collect::<Result<Vec<_>>>()?;
+            let enforcing = record.shim == Shim::Preloaded;
+            self.replace(
+                &folder.join(SETTINGS_FILE),
+                &bytes(settings::compose(enforcing, &budgets)),
+                0o644,
+            )?;
+            let ledger = folder.join(LEDGER_FILE);
+            if *is_new || books::read(&ledger, budgets.len()).is_none() {
+                self.replace(&ledger, &bytes(ledger::compose(budgets.len())), 0o666)?;
+            }
+            self.open_up(&ledger, 0o666).or_else(|_| {
+                self.replace(&ledger, &bytes(ledger::compose(budgets.len())), 0o666)
+            })?;
+            let shim = self.install_shim(&folder)?;
+            let preload =
+                if enforcing { format!("{TENANT_FOLDER}/{shim}\n") } else { String::new() };
+            self.replace(&folder.join(PRELOAD_FILE), preload.as_bytes(), 0o644)?;
+            anyhow::Ok(Some(shim))
+        };
+        write()
+            .with_context(|| format!("cannot prepare the GPU memory limit in {}", folder.display()))
+    }
+
+    /// Tenants share one copy through hard links. An earlier release's stays in their folders.
+    fn install_shim(&self, folder: &Path) -> Result<String> {
+        ensure!(
+            !statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
+            "its file system is mounted noexec, so no program could load the shim; move the state folder"
+        );
+        let name = format!("{SHIM_PREFIX}{}.so", &stable_hash(self.shim)[..16]);
+        let is_intact = |path: &Path| fs::read(path).is_ok_and(|found| found == self.shim);
+        let (shared, own) = (self.root.join(&name), folder.join(&name));
+        if !is_intact(&shared) {
+            let entries = fs::read_dir(&self.root)?.flatten();
+            let earlier =
+                entries.filter(|it| it.file_name().to_string_lossy().starts_with(SHIM_PREFIX));
+            earlier.for_each(|entry| _ = fs::remove_file(entry.path()));
+            self.replace(&shared, self.shim, 0o755)?;
+        }
+        if !is_intact(&own) && fs::hard_link(shared, &own).is_err() {
+            self.replace(&own, self.shim, 0o755)?;
+        }
+        Ok(name)
+    }
+
+    pub(super) fn enforce(&self, name: &str, record: &Record, enforcing: bool) -> Result<()> {
+        let folder = self.root.join(name);
+        let switch = || {
+            self.write_record(&folder, record)?;
+            if folder.join(SETTINGS_FILE).exists() {
+                self.set_word(name, settings::ENFORCING, enforcing.into())?;
+            }
+            // Only containers that start from now on get the new file.
+            if !enforcing && !self.is_standalone {
+                self.replace(&folder.join(PRELOAD_FILE), b"", 0o644)?;
+            }
+            anyhow::Ok(())
+        };
+        switch().with_context(|| format!("cannot turn the limit in {} on or off", folder.display()))
+    }
+
+    pub(super) fn set_overhead(
+        &self,
+        folder: &str,
+        device: usize,
+        overhead: Overhead,
+    ) -> Result<()> {
+        self.set_word(folder, settings::overhead_word(device), overhead.to_word())
+    }
+
+    fn set_word(&self, folder: &str, word: usize, value: u64) -> Result<()> {
+        let path = self.root.join(folder).join(SETTINGS_FILE);
+        let file = OpenOptions::new().write(true).open(&path);
+        file.and_then(|file| file.write_all_at(&value.to_ne_bytes(), (word * WORD_BYTES) as u64))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    pub(super) fn remove(&self, folder: &str) -> Result<()> {
+        let path = self.root.join(folder);
+        fs::remove_dir_all(&path).with_context(|| format!("cannot remove {}", path.display()))
+    }
+
+    fn write_record(&self, folder: &Path, record: &Record) -> Result<()> {
+        Ok(self.replace(&folder.join(RECORD_FILE), &to_stored(record, RECORD_VERSION)?, 0o600)?)
+    }
+
+    /// Not synced: a reboot ends every tenant's processes, and PreStartContainer writes it all again.
+    fn replace(&self, path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+        let draft = path.with_extension("new");
+        fs::write(&draft, content)?;
+        self.open_up(&draft, mode)?;
+        fs::rename(draft, path)
+    }
+
+    /// No runtime relabels a device plugin's mounts. Where the label cannot be set, the policy may
+    /// still allow the file, so that is not fatal.
+    fn open_up(&self, path: &Path, mode: u32) -> io::Result<()> {
+        let is_labelled =
+            !self.is_standalone && getxattr(&self.root, LABEL_ATTRIBUTE, &mut [0u8; 0]).is_ok();
+        if is_labelled
+            && let Err(error) =
+                setxattr(path, LABEL_ATTRIBUTE, CONTAINER_LABEL, XattrFlags::empty())
+        {
+            warn!(path = %path.display(), %error, "cannot set the SELinux label");
+        }
+        fs::set_permissions(path, Permissions::from_mode(mode))
+    }
+}
+
+fn bytes(words: impl Iterator<Item = u64>) -> Vec<u8> {
+    words.flat_map(u64::to_ne_bytes).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use gpuslice_core::tenancy::record::folder_name;
+
+    use super::*;
+
+    #[test]
+    fn format_1_opens_whole_under_the_same_name() {
+        const NAME: &str = "a7d254faaf25d42272830c5b06e20555";
+        let (stored, state) =
+            (include_str!("../../tests/record-v1.json"), tempfile::tempdir().unwrap());
+        let folders = Folders::new(state.path(), b"shim", false);
+        for (name, text) in [(NAME, stored), ("newer", r#"{"version": 2}"#)] {
+            fs::create_dir_all(folders.root.join(name)).unwrap();
+            fs::write(folders.root.join(name).join(RECORD_FILE), text).unwrap();
+        }
+        let [(folder, record)] = folders.load().try_into().unwrap();
+        assert_eq!(folder_name(&record.resource, &record.ids), NAME);
+        folders.prepare(&Preparation { folder, record, is_new: false }).unwrap();
+        let as_json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+        let written = fs::read_to_string(folders.root.join(NAME).join(RECORD_FILE)).unwrap();
+        assert_eq!(as_json(&written), as_json(stored));
+    }
+}

@@ -1,0 +1,82 @@
+//! Amounts of memory, written as Kubernetes quantities.
+
+const LEAST: u128 = 1 << 20;
+const EXAMPLE: &str = "write a quantity such as 512Mi, 1.5Gi or 4G";
+
+/// The bytes, rounded up as Kubernetes does, or advice on what to write instead.
+pub fn memory_bytes(text: &str) -> Result<u64, String> {
+    let text = text.trim();
+    let unsigned = text.strip_prefix('+').unwrap_or(text);
+    let (number, suffix) = unsigned.split_at(
+        unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()),
+    );
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let fraction = fraction.trim_end_matches('0');
+    let digits: u128 = format!("0{whole}{fraction}").parse().map_err(|_| EXAMPLE)?;
+    let (twos, tens) = powers(suffix).filter(|_| number.contains(|c| c != '.')).ok_or(EXAMPLE)?;
+    let tens = i64::from(tens) - fraction.len() as i64;
+    let scale = u32::try_from(tens.unsigned_abs()).ok().and_then(|tens| 10u128.checked_pow(tens));
+    let bytes = digits.checked_mul(1 << twos).and_then(|bytes| match tens {
+        0.. => bytes.checked_mul(scale?),
+        _ => Some(scale.map_or(0, |scale| bytes.div_ceil(scale))),
+    });
+    match bytes.filter(|bytes| *bytes <= u64::MAX.into()) {
+        Some(bytes @ LEAST..) => Ok(bytes as u64),
+        Some(_) if suffix == "m" => {
+            Err(format!("`m` is a thousandth of a byte; did you mean {number}Mi?"))
+        }
+        Some(_) => Err(format!("that is less than 1Mi; {EXAMPLE}")),
+        None => Err(format!("no GPU has that much; {EXAMPLE}")),
+    }
+}
+
+/// The powers of 2 and of 10 that a suffix stands for.
+fn powers(suffix: &str) -> Option<(u32, i32)> {
+    let place =
+        |units: [&str; 6]| units.iter().position(|unit| *unit == suffix).map(|at| at as u8 + 1);
+    let binary = place(["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]).map(|it| (10 * u32::from(it), 0));
+    let decimal = place(["k", "M", "G", "T", "P", "E"]).map(|it| (0, 3 * i32::from(it)));
+    binary.or(decimal).or_else(|| match suffix {
+        "" => Some((0, 0)),
+        "m" => Some((0, -3)),
+        _ => Some((0, suffix.strip_prefix(['e', 'E'])?.parse().ok()?)),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::memory_bytes;
+
+    #[test]
+    fn quantities_mean_what_they_do_in_kubernetes() {
+        for (text, bytes) in [
+            ("512Mi", 512 << 20),
+            (" +1.5Gi ", 3 << 29),
+            (".5Gi", 1 << 29),
+            ("2.Gi", 1 << 31),
+            ("4G", 4_000_000_000),
+            ("12e8", 1_200_000_000),
+            ("1E", 10u64.pow(18)),
+            ("1048576", 1 << 20),
+            ("1048576001m", (1 << 20) + 1),
+        ] {
+            assert_eq!(memory_bytes(text), Ok(bytes), "{text}");
+        }
+    }
+
+    #[test]
+    fn anything_else_gets_advice() {
+        let wrong = ["", "Gi", ".", "-1Gi", "4GB", "4gi", "4 Gi", "1.2.3Gi", "1e", "50%", "٤Gi"];
+        let sizes = [
+            ("0", "less"),
+            ("4", "less"),
+            ("1e-99", "less"),
+            ("512m", "512Mi"),
+            ("16Ei", "much"),
+            ("1e99", "much"),
+        ];
+        for (text, advice) in wrong.map(|text| (text, "such as")).into_iter().chain(sizes) {
+            assert!(memory_bytes(text).unwrap_err().contains(advice), "{text}");
+        }
+    }
+}

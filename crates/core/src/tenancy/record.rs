@@ -1,0 +1,107 @@
+//! What is kept of a tenant in its folder.
+
+use serde::{Deserialize, Serialize};
+
+use crate::node::Node;
+use crate::slots::Slot;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub resource: String,
+    /// The kubelet's device IDs, sorted.
+    pub ids: Vec<String>,
+    /// One for each shared GPU, in the order of the settings file.
+    pub shares: Vec<Share>,
+    /// Whether the tenant is known to have been given the folder.
+    pub is_mounted: bool,
+    pub shim: Shim,
+    /// What the tenant asked for, if less than its slots give.
+    pub memory_bytes: Option<u64>,
+    /// The pod whose annotations have been applied.
+    pub pod_uid: Option<String>,
+    pub run: Option<Run>,
+}
+
+/// Fixed when the slots are granted, so that no later config takes memory from a running program.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    pub gpu: String,
+    pub replicas: u32,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Shim {
+    Preloaded,
+    OptedOut,
+    /// Limits have been off at some time since the tenant last started.
+    Off,
+}
+
+/// A command under `gpuslice run`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub name: String,
+    pub pid: u32,
+    /// In clock ticks since `boot`, which tells it from a later process with its PID.
+    pub started: u64,
+    pub boot: Option<String>,
+}
+
+impl Record {
+    pub fn new(node: &Node, resource: &str, ids: &[String]) -> Self {
+        let slots: Vec<_> = ids.iter().map(|id| Slot::parse(resource, id)).collect();
+        let shares = node.gpus.iter().filter_map(|gpu| {
+            let numbers =
+                || slots.iter().filter(|it| it.gpu == gpu.uuid).filter_map(|it| it.replica);
+            // A slot of an earlier plan may be granted for a moment longer.
+            let planned = node.config.offer(&gpu.uuid).map_or(0, |offer| offer.replicas);
+            let replicas = planned.max(numbers().max()?.saturating_add(1)).max(2);
+            let bytes = node.config.plan()?.budget(gpu, numbers().count() as u32, replicas)?;
+            Some(Share { gpu: gpu.uuid.clone(), replicas, bytes })
+        });
+        Self {
+            resource: resource.into(),
+            ids: sorted(ids),
+            shares: shares.collect(),
+            is_mounted: true,
+            shim: Shim::Preloaded,
+            memory_bytes: None,
+            pod_uid: None,
+            run: None,
+        }
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = Slot> {
+        self.ids.iter().map(|id| Slot::parse(&self.resource, id))
+    }
+
+    pub fn budget(&self, share: &Share) -> u64 {
+        share.bytes.min(self.memory_bytes.unwrap_or(u64::MAX))
+    }
+
+    pub fn smallest_share(&self) -> Option<u64> {
+        self.shares.iter().map(|share| share.bytes).min()
+    }
+}
+
+fn sorted(ids: &[String]) -> Vec<String> {
+    let mut ids = ids.to_vec();
+    ids.sort();
+    ids
+}
+
+/// The folder of the containers that hold exactly these slots. The kubelet keeps the path, so this
+/// must never change.
+pub fn folder_name(resource: &str, ids: &[String]) -> String {
+    stable_hash(format!("{resource} {}", sorted(ids).join(" ")).as_bytes())
+}
+
+/// 128-bit FNV-1a.
+pub fn stable_hash(bytes: &[u8]) -> String {
+    let hash = bytes.iter().fold(0x6c62_272e_07bb_0142_62b8_2175_6295_c58d, |hash: u128, byte| {
+        (hash ^ u128::from(*byte)).wrapping_mul(1 << 88 | 0x13b)
+    });
+    format!("{hash:032x}")
+}

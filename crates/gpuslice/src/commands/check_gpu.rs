@@ -1,0 +1,55 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use gpuslice_sim::FOLDER_VARIABLE;
+
+use crate::gpu_check::{Outcome, frameworks, limits};
+use crate::terminal::say;
+use crate::workstation::Workstation;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The GPU's index; it needs about 10 GiB free
+    #[arg(long, default_value_t = 0, value_name = "INDEX")]
+    gpu: u32,
+    /// The interpreter in which to look for PyTorch, JAX, CuPy and Triton
+    #[arg(long, default_value = "python3", value_name = "PATH")]
+    python: PathBuf,
+}
+
+pub fn run(Args { gpu, python }: Args) -> Result<ExitCode> {
+    let began = Instant::now();
+    let folder = tempfile::Builder::new().prefix("gpuslice-check-").tempdir();
+    let folder = folder.context("cannot make a temporary folder")?;
+    let mut machine = Workstation::start(folder.path(), None, gpu)?;
+    let kind = if std::env::var_os(FOLDER_VARIABLE).is_some() { "Simulator" } else { "GPU" };
+    say(&format!(
+        "{kind}: {}, with a budget of {} MiB\n",
+        machine.description, machine.budget_mib
+    ))?;
+
+    let mut counts = [0; 3];
+    let mut show = |name: &str, outcome: Result<Outcome>| {
+        let (place, word, detail) = match outcome {
+            Ok(Outcome::Passed(detail)) => (0, "ok  ", detail),
+            Err(error) => (1, "FAIL", format!("{error:#}")),
+            Ok(Outcome::Skipped(reason)) => (2, "skip", reason),
+        };
+        counts[place] += 1;
+        say(format!("{word}  {name}: {detail}").trim_end_matches([':', ' ']))
+    };
+    for (name, check) in limits::CHECKS {
+        show(name, check(&mut machine))?;
+    }
+    for name in frameworks::CASES {
+        show(name, frameworks::check(&machine, &python, name, began))?;
+    }
+    show("limits hold with no agent", limits::without_agent(&mut machine))?;
+    let ([passed, failed, skipped], seconds) = (counts, began.elapsed().as_secs());
+    say(&format!(
+        "\n{kind}: {passed} passed, {failed} failed and {skipped} skipped in {seconds} s"
+    ))?;
+    Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

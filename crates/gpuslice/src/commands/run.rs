@@ -1,0 +1,72 @@
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use gpuslice_agent::SHIM_PREFIX;
+use gpuslice_agent::runs::{Granted, Request, ask};
+
+use super::StateDir;
+
+const LONGEST_NAME: usize = 63;
+/// What separates the entries of LD_PRELOAD.
+const SEPARATORS: &[u8] = b": ";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Slots to hold, all on one GPU
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    slots: u32,
+    /// What `top` and the metrics call it [default: the program's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// A memory budget below what the slots give, such as 2Gi
+    #[arg(long, value_name = "QUANTITY", allow_hyphen_values = true)]
+    memory: Option<String>,
+    /// Has no effect while the driver shares out GPU time
+    #[arg(long, default_value = "normal", value_parser = ["latency", "normal", "batch"])]
+    priority: String,
+    #[command(flatten)]
+    state: StateDir,
+    #[arg(last = true, required = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+/// Becomes the command. The agent watches this PID, so the slots are free however it ends.
+pub fn run(Args { slots, name, memory, state, command, .. }: Args) -> Result<ExitCode> {
+    let (program, arguments) = command.split_first().context("give a command after --")?;
+    let is_fit = |name: &String| (1..=LONGEST_NAME).contains(&name.chars().count());
+    ensure!(name.as_ref().is_none_or(is_fit), "--name takes 1 to {LONGEST_NAME} characters");
+    let name = name.unwrap_or_else(|| {
+        let file = Path::new(program).file_name().unwrap_or(program);
+        file.to_string_lossy().chars().take(LONGEST_NAME).collect()
+    });
+    let state_dir = std::path::absolute(&state.state_dir)?;
+    let Granted { gpu, shim } = ask(&state_dir, &Request { slots, name, memory })?;
+
+    let mut command = Command::new(program);
+    command.args(arguments).env("CUDA_VISIBLE_DEVICES", gpu);
+    if let Some(shim) = shim {
+        command.env("LD_PRELOAD", preload_list(&state_dir.join(shim))?);
+    }
+    Ok(super::become_command(&mut command))
+}
+
+/// The caller's own libraries come first, as they would in a pod. An outer tenant's shim goes.
+fn preload_list(shim: &Path) -> Result<OsString> {
+    let bytes = shim.as_os_str().as_bytes();
+    ensure!(
+        !bytes.iter().any(|byte| SEPARATORS.contains(byte) || *byte == b'$'),
+        "LD_PRELOAD cannot hold {}; give the agent a --state-dir without spaces, `:` or `$`",
+        shim.display()
+    );
+    let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
+    let is_kept = |entry: &&[u8]| {
+        let file = entry.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+        !file.is_empty() && !file.starts_with(SHIM_PREFIX.as_bytes())
+    };
+    let entries = inherited.as_bytes().split(|byte| SEPARATORS.contains(byte)).filter(is_kept);
+    Ok(OsString::from_vec(entries.chain([bytes]).collect::<Vec<_>>().join(&b':')))
+}

@@ -1,0 +1,133 @@
+//! A standalone agent in a folder of its own, which shares one GPU, for the GPU check and the demo.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use gpuslice_core::hardware::MIB;
+use gpuslice_core::usage::report::{GpuUsage, Usage};
+use gpuslice_stand_in::Running;
+use gpuslice_workload::Client;
+use serde_json::Value;
+
+use crate::fleet::{Fleet, Target};
+
+const REPLICAS: u64 = 4;
+/// Room for a framework's own needs, and small enough for an array to pass it.
+const LARGEST_BUDGET_MIB: u64 = 4096;
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Workstation {
+    pub folder: PathBuf,
+    simulated: Option<&'static str>,
+    pub agent: Option<Running>,
+    address: String,
+    pub uuid: String,
+    pub description: String,
+    pub budget_mib: u64,
+}
+
+/// None if `found` gives nothing in time.
+pub fn eventually<T>(mut found: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+    let began = Instant::now();
+    loop {
+        match found()? {
+            None if began.elapsed() < PATIENCE => std::thread::sleep(Duration::from_millis(50)),
+            outcome => return Ok(outcome),
+        }
+    }
+}
+
+impl Workstation {
+    /// On this machine's driver, or on a `simulated` SPEC.
+    pub fn start(folder: &Path, simulated: Option<&'static str>, gpu: u32) -> Result<Self> {
+        let rule =
+            format!("{{name: gpu, rename: checked, devices: [{gpu}], replicas: {REPLICAS}}}");
+        // Only a GPU that cannot be asked takes `deviceMemory`.
+        let config = format!(
+            "sharing: {{timeSlicing: {{resources: [{rule}]}}}}\ngpuslice: {{memory: limited, deviceMemory: 16Gi}}\n"
+        );
+        fs::write(folder.join("config"), config)?;
+        let mut command = gpuslice(folder, simulated)?;
+        command.args(
+            "agent --standalone --config-file=config --state-dir=state --listen=127.0.0.1:0"
+                .split(' '),
+        );
+        command.current_dir(folder).stderr(File::create(folder.join("log"))?);
+        let mut agent = Running(command.spawn()?);
+
+        let address = eventually(|| {
+            let has_ended = agent.0.try_wait()?.is_some();
+            let log = fs::read_to_string(folder.join("log"))?;
+            if has_ended {
+                bail!("{}", log.lines().last().unwrap_or_default().trim_start_matches("error: "));
+            }
+            let mut records =
+                log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+            let address = records.find_map(|it| it["address"].as_str().map(String::from));
+            Ok(address.filter(|_| log.contains("ConfigApplied")))
+        })?;
+        let address = address.context("the agent did not find the GPUs in time")?;
+        let Usage { driver_version, gpus, .. } = usage(&address)?;
+        let shared = gpus.into_iter().find(|it| it.index == gpu && it.slots > 1);
+        let shared =
+            shared.with_context(|| format!("there is no GPU {gpu}, or it is in MIG mode"))?;
+        Ok(Self {
+            folder: folder.into(),
+            simulated,
+            agent: Some(agent),
+            address,
+            description: format!(
+                "{}, driver {}",
+                shared.product,
+                driver_version.unwrap_or_default()
+            ),
+            budget_mib: shared
+                .memory_usable_bytes
+                .map_or(u64::MAX, |it| it / REPLICAS / MIB)
+                .min(LARGEST_BUDGET_MIB),
+            uuid: shared.uuid,
+        })
+    }
+
+    /// `gpuslice run`, up to the command.
+    pub fn run(&self) -> Result<Command> {
+        let mut command = gpuslice(&self.folder, self.simulated)?;
+        command.args(["run", "--memory", &format!("{}Mi", self.budget_mib), "--state-dir"]);
+        command.arg(self.folder.join("state")).arg("--");
+        Ok(command)
+    }
+
+    pub fn tenant(&self, via: &str) -> Result<Client> {
+        Client::start(self.run()?.arg(std::env::current_exe()?).args(["workload", "--via", via]))
+    }
+
+    pub fn usage(&self) -> Result<GpuUsage> {
+        usage(&self.address)?
+            .gpus
+            .into_iter()
+            .find(|gpu| gpu.uuid == self.uuid)
+            .context("the GPU is gone")
+    }
+}
+
+fn usage(address: &str) -> Result<Usage> {
+    crate::commands::runtime()?.block_on(async {
+        let fleet =
+            Fleet::connect(Target { agent: Some(address.into()), ..Target::default() }).await?;
+        let reply = fleet.ask("/v1/usage").await?.pop().context("there is no agent")?;
+        reply.answer.map_err(anyhow::Error::msg)
+    })
+}
+
+fn gpuslice(folder: &Path, simulated: Option<&str>) -> Result<Command> {
+    let program = std::env::current_exe()?;
+    let mut command = Command::new(&program);
+    if let Some(hardware) = simulated {
+        command.args(["sim", "--gpus", hardware, "--die-with-parent", "--dir"]);
+        command.arg(folder.join("machine")).arg("--").arg(program).env_clear();
+    }
+    Ok(command)
+}

@@ -1,0 +1,84 @@
+//! Drives a workload in another process, a line at a time.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Killed when dropped.
+pub struct Client {
+    child: Child,
+    answers: Receiver<String>,
+}
+
+impl Client {
+    /// `command` must come to run `gpuslice workload`.
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let (lines, answers) = mpsc::channel();
+        let stdout = BufReader::new(child.stdout.take().context("there is no pipe")?);
+        std::thread::spawn(move || {
+            stdout.lines().map_while(Result::ok).try_for_each(|it| lines.send(it))
+        });
+        let mut client = Self { child, answers };
+        client.expect("ready", "ok").map(|()| client)
+    }
+
+    /// Another process of the same tenant.
+    pub fn sibling(&self) -> Result<Self> {
+        let entry = format!("/proc/{}", self.pid());
+        let mut command = Command::new(std::fs::read_link(format!("{entry}/exe"))?);
+        let environment = std::fs::read(format!("{entry}/environ"))?;
+        let variables = environment.split(|byte| *byte == 0).filter_map(|variable| {
+            let mut parts = variable.splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+            parts.next().zip(parts.next())
+        });
+        Self::start(command.arg("workload").env_clear().envs(variables))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn ask(&mut self, step: &str) -> Result<String> {
+        _ = self.child.stdin.as_mut().map(|stdin| stdin.write_all(format!("{step}\n").as_bytes()));
+        match self.answers.recv_timeout(PATIENCE) {
+            Ok(answer) => Ok(answer),
+            Err(_) => bail!("no answer to `{step}`: {}", self.kill().trim()),
+        }
+    }
+
+    pub fn expect(&mut self, step: &str, expected: &str) -> Result<()> {
+        let answer = self.ask(step)?;
+        ensure!(answer == expected, "`{step}` gave `{answer}`, and not `{expected}`");
+        Ok(())
+    }
+
+    pub fn number(&mut self, step: &str) -> Result<u64> {
+        let answer = self.ask(step)?;
+        answer.parse().with_context(|| format!("`{step}` gave `{answer}`"))
+    }
+
+    /// Returns what it wrote to standard error.
+    pub fn kill(&mut self) -> String {
+        _ = self.child.kill();
+        _ = self.child.wait();
+        let mut said = String::new();
+        _ = self.child.stderr.take().map(|mut stderr| stderr.read_to_string(&mut said));
+        said
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.child.stderr = None;
+        self.kill();
+    }
+}

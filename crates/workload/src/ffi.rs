@@ -1,0 +1,257 @@
+//! The driver's calls. Handles and addresses are all 64-bit words here, and structs are arrays.
+
+use std::ffi::CString;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow};
+use libloading::Library;
+
+const NOT_FOUND: u32 = 500;
+const RESOLVER_VERSION: u64 = 12000;
+const PAGE: u64 = 2 << 20;
+/// Of the 2D arrays, whose elements are four floats.
+const ROW_BYTES: u64 = 16 * 8192;
+const FOUR_FLOATS: u64 = 4 << 32 | 0x20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Failure(pub u32);
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the driver answered with error {}", self.0)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+type Answer<T = ()> = Result<T, Failure>;
+
+macro_rules! words {
+    ($(#[$about:meta])* $type:ident { $($variant:ident $word:literal),* }) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $type { $($variant),* }
+
+        impl $type {
+            pub const WORDS: &[&str] = &[$($word),*];
+        }
+
+        impl FromStr for $type {
+            type Err = anyhow::Error;
+
+            fn from_str(word: &str) -> Result<Self> {
+                match word {
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err(anyhow!("{word:?} is not one of {}", Self::WORDS.join(", "))),
+                }
+            }
+        }
+    };
+}
+
+words! {
+    /// How the driver's functions are found.
+    Via { Dlsym "dlsym", Resolver "resolver", PerThread "per-thread" }
+}
+words! {
+    /// How memory is asked for. All but `host` take the device's.
+    Route {
+        Linear "linear", Pitched "pitched", Managed "managed", Array "array", Mipmap "mipmap",
+        Pool "pool", OwnPool "own-pool", Vmm "vmm", Graph "graph", Host "host"
+    }
+}
+
+pub struct Held {
+    route: Route,
+    address: u64,
+    /// A graph's executable, or a mapping's size.
+    extra: u64,
+}
+
+pub struct Cuda {
+    library: Library,
+    via: Via,
+}
+
+type Function = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64) -> u32;
+
+/// # Safety
+/// The arguments must be what the function takes. Those it does not take are ignored by the ABI.
+unsafe fn invoke(function: Option<Function>, given: &[u64]) -> Answer {
+    let at = |position: usize| given.get(position).copied().unwrap_or(0);
+    // SAFETY: the caller's promise.
+    match function.map_or(NOT_FOUND, |it| unsafe { it(at(0), at(1), at(2), at(3), at(4), at(5)) }) {
+        0 => Ok(()),
+        code => Err(Failure(code)),
+    }
+}
+
+fn exported(library: &Library, symbol: &str) -> Option<Function> {
+    // SAFETY: every function asked for takes at most six words, and returns a status.
+    unsafe { library.get::<Function>(symbol.as_bytes()) }.ok().map(|function| *function)
+}
+
+fn open(name: &str) -> Result<Library> {
+    // SAFETY: loading the driver runs only its own initialisers.
+    unsafe { Library::new(name) }.with_context(|| format!("cannot load {name}"))
+}
+
+fn place<T>(value: &mut T) -> u64 {
+    std::ptr::from_mut(value) as u64
+}
+
+/// Calls the driver. With `out` first, gives the word that the driver writes there.
+macro_rules! call {
+    ($cuda:expr, $symbol:ident(out $(, $argument:expr)*)) => {{
+        let mut out = 0u64;
+        call!($cuda, $symbol(place(&mut out) $(, $argument)*)).map(|()| out)
+    }};
+    ($cuda:expr, $symbol:ident($($argument:expr),*)) => {{
+        let (function, arguments) = ($cuda.function(stringify!($symbol)), [$($argument as u64),*]);
+        // SAFETY: the arguments follow cuda.h, and each place is a local of at least the right size.
+        unsafe { invoke(function, &arguments) }
+    }};
+}
+
+impl Cuda {
+    pub fn start(via: Via) -> Result<Self> {
+        let cuda = Self { library: open("libcuda.so.1")?, via };
+        call!(cuda, cuInit(0)).context("CUDA cannot start")?;
+        Ok(cuda)
+    }
+
+    fn function(&self, symbol: &str) -> Option<Function> {
+        let flags = match self.via {
+            Via::Dlsym => return exported(&self.library, symbol),
+            Via::Resolver => 0,
+            Via::PerThread => 2,
+        };
+        let (name, mut found) = (CString::new(symbol.split('_').next()?).ok()?, None);
+        let arguments = [name.as_ptr() as u64, place(&mut found), RESOLVER_VERSION, flags];
+        // SAFETY: a name, a place for a function pointer, a version and flags.
+        unsafe { invoke(exported(&self.library, "cuGetProcAddress_v2"), &arguments) }.ok()?;
+        found
+    }
+
+    pub fn use_device(&self, device: i32) -> Answer {
+        let context = call!(self, cuDevicePrimaryCtxRetain(out, device))?;
+        call!(self, cuCtxSetCurrent(context))
+    }
+
+    pub fn reset(&self, device: i32) -> Answer {
+        call!(self, cuDevicePrimaryCtxReset_v2(device)).and_then(|()| self.use_device(device))
+    }
+
+    /// Free and total.
+    pub fn memory_info(&self) -> Answer<(u64, u64)> {
+        let mut total = 0u64;
+        Ok((call!(self, cuMemGetInfo_v2(out, place(&mut total)))?, total))
+    }
+
+    pub fn total_memory(&self, device: i32) -> Answer<u64> {
+        call!(self, cuDeviceTotalMem_v2(out, device))
+    }
+
+    pub fn allocate(&self, route: Route, bytes: u64, device: i32) -> Answer<Held> {
+        // Pinned memory on this device, as both kinds of properties begin.
+        let mut properties = [0u64; 11];
+        properties[..2].copy_from_slice(&[1, u64::from(device.unsigned_abs()) << 32 | 1]);
+        let (width, rows, mut extra) = (ROW_BYTES / 16, bytes / ROW_BYTES, 0u64);
+        let (mut array, mut mipmap) =
+            ([width, rows, FOUR_FLOATS], [width, rows, 0, FOUR_FLOATS, 0]);
+        let address = match route {
+            Route::Linear => call!(self, cuMemAlloc_v2(out, bytes)),
+            Route::Managed => call!(self, cuMemAllocManaged(out, bytes, 1)),
+            Route::Pitched => {
+                call!(self, cuMemAllocPitch_v2(out, place(&mut extra), ROW_BYTES - 4, rows, 4))
+            }
+            Route::Array => call!(self, cuArrayCreate_v2(out, place(&mut array))),
+            Route::Mipmap => call!(self, cuMipmappedArrayCreate(out, place(&mut mipmap), 1)),
+            Route::Host => call!(self, cuMemAllocHost_v2(out, bytes)),
+            Route::Pool => call!(self, cuMemAllocAsync(out, bytes, 0)),
+            Route::OwnPool => {
+                let pool = call!(self, cuMemPoolCreate(out, place(&mut properties)))?;
+                let address = call!(self, cuMemAllocFromPoolAsync(out, bytes, pool, 0));
+                // What is allocated outlives its pool.
+                call!(self, cuMemPoolDestroy(pool)).and(address)
+            }
+            Route::Vmm => {
+                extra = bytes.next_multiple_of(2 * PAGE);
+                self.map_halves(extra, &mut properties)
+            }
+            Route::Graph => self.launch_allocation(bytes).map(|(address, executable)| {
+                extra = executable;
+                address
+            }),
+        };
+        Ok(Held { route, address: address?, extra })
+    }
+
+    /// Two mappings side by side whose handles are released at once, as caching allocators do.
+    fn map_halves(&self, bytes: u64, properties: &mut [u64; 11]) -> Answer<u64> {
+        let (half, properties) = (bytes / 2, place(properties));
+        let first = call!(self, cuMemCreate(out, half, properties, 0))?;
+        let second = call!(self, cuMemCreate(out, half, properties, 0));
+        let second =
+            second.or_else(|failure| call!(self, cuMemRelease(first)).and(Err(failure)))?;
+        let address = call!(self, cuMemAddressReserve(out, bytes, 0, 0, 0))?;
+        for (start, handle) in [(address, first), (address + half, second)] {
+            call!(self, cuMemMap(start, half, 0, handle, 0))?;
+            call!(self, cuMemRelease(handle))?;
+        }
+        Ok(address)
+    }
+
+    /// Captures a graph that allocates, frees and allocates again, and launches it.
+    fn launch_allocation(&self, bytes: u64) -> Answer<(u64, u64)> {
+        let (stream, mut graph) = (call!(self, cuStreamCreate(out, 1))?, 0u64);
+        call!(self, cuStreamBeginCapture_v2(stream, 0))?;
+        let scratch = call!(self, cuMemAllocAsync(out, bytes, stream))?;
+        call!(self, cuMemFreeAsync(scratch, stream))?;
+        let address = call!(self, cuMemAllocAsync(out, bytes, stream))?;
+        call!(self, cuStreamEndCapture(stream, place(&mut graph)))?;
+        let executable = call!(self, cuGraphInstantiateWithFlags(out, graph, 0))?;
+        let launched = call!(self, cuGraphLaunch(executable, stream));
+        call!(self, cuStreamSynchronize(stream))?;
+        call!(self, cuStreamDestroy_v2(stream))?;
+        call!(self, cuGraphDestroy(graph))?;
+        launched
+            .or_else(|failure| call!(self, cuGraphExecDestroy(executable)).and(Err(failure)))?;
+        Ok((address, executable))
+    }
+
+    pub fn release(&self, Held { route, address, extra }: Held, device: i32) -> Answer {
+        match route {
+            Route::Linear | Route::Pitched | Route::Managed => call!(self, cuMemFree_v2(address)),
+            Route::Array => call!(self, cuArrayDestroy(address)),
+            Route::Mipmap => call!(self, cuMipmappedArrayDestroy(address)),
+            Route::Host => call!(self, cuMemFreeHost(address)),
+            Route::Pool | Route::OwnPool => {
+                call!(self, cuMemFreeAsync(address, 0))?;
+                call!(self, cuStreamSynchronize(0))
+            }
+            Route::Vmm => {
+                call!(self, cuMemUnmap(address, extra))?;
+                call!(self, cuMemAddressFree(address, extra))
+            }
+            Route::Graph => {
+                call!(self, cuMemFree_v2(address))?;
+                call!(self, cuGraphExecDestroy(extra))?;
+                call!(self, cuDeviceGraphMemTrim(device))
+            }
+        }
+    }
+}
+
+/// Total, free and used. NVML is loaded and unloaded each time, as monitoring code does.
+pub fn nvml_memory(uuid: &str) -> Result<Answer<[u64; 3]>> {
+    let (nvml, uuid) = (open("libnvidia-ml.so.1")?, CString::new(uuid)?);
+    let (mut device, mut memory) = (0u64, [0u64; 3]);
+    // SAFETY: the arguments follow nvml.h, and each place is a local of the right size.
+    let call = |symbol, arguments: &[u64]| unsafe { invoke(exported(&nvml, symbol), arguments) };
+    call("nvmlInit_v2", &[])?;
+    let asked = call("nvmlDeviceGetHandleByUUID", &[uuid.as_ptr() as u64, place(&mut device)])
+        .and_then(|()| call("nvmlDeviceGetMemoryInfo", &[device, place(&mut memory)]));
+    call("nvmlShutdown", &[])?;
+    Ok(asked.map(|()| memory))
+}

@@ -1,0 +1,13 @@
+//! A small CUDA program that does as it is told, on NVIDIA's driver or the simulated one.
+
+mod client;
+#[allow(unsafe_code)]
+mod ffi;
+mod steps;
+
+pub use client::Client;
+pub use ffi::{Route, Via};
+pub use steps::Workload;
+
+/// What an allocation past the budget answers.
+pub const OUT_OF_MEMORY: &str = "error 2";

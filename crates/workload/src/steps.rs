@@ -1,0 +1,88 @@
+//! The steps that a workload takes. Sizes are in MiB.
+
+use anyhow::{Result, bail};
+
+use crate::ffi::{self, Cuda, Failure, Held, Route, Via};
+
+const MIB: u64 = 1 << 20;
+
+pub struct Workload {
+    via: Via,
+    /// Started by the first step that needs it.
+    cuda: Option<&'static Cuda>,
+    device: i32,
+    held: Vec<Held>,
+}
+
+impl Workload {
+    pub fn new(via: Via) -> Self {
+        Self { via, cuda: None, device: 0, held: Vec::new() }
+    }
+
+    /// The answer is `ok`, a number, or `error` and the driver's code.
+    pub fn take(&mut self, step: &str) -> Result<String> {
+        let ok = |()| "ok".to_owned();
+        let in_mib = |bytes: u64| (bytes / MIB).to_string();
+        let answer = match step.split_whitespace().collect::<Vec<_>>()[..] {
+            ["ready"] => Ok(ok(())),
+            ["device", ordinal] => {
+                self.device = ordinal.parse()?;
+                self.cuda()?.use_device(self.device).map(ok)
+            }
+            ["free"] => self.cuda()?.memory_info().map(|(free, _)| in_mib(free)),
+            ["total"] => self.cuda()?.memory_info().map(|(_, total)| in_mib(total)),
+            ["device-total"] => self.cuda()?.total_memory(self.device).map(in_mib),
+            ["nvml-total", uuid] => ffi::nvml_memory(uuid)?.map(|[total, ..]| in_mib(total)),
+            ["nvml-used", uuid] => ffi::nvml_memory(uuid)?.map(|[.., used]| in_mib(used)),
+            ["take", route, mib] => self.allocate(route.parse()?, mib.parse()?)?.map(ok),
+            ["fill", route, mib] => {
+                let (route, mib, mut taken) = (route.parse()?, mib.parse()?, 0);
+                while self.allocate(route, mib)?.is_ok() {
+                    taken += mib;
+                }
+                Ok(taken.to_string())
+            }
+            ["release"] => {
+                let (cuda, device) = (self.cuda()?, self.device);
+                self.held.drain(..).rev().try_for_each(|held| cuda.release(held, device)).map(ok)
+            }
+            ["reset"] => {
+                self.held.clear();
+                self.cuda()?.reset(self.device).map(ok)
+            }
+            ["churn", mib] => {
+                let (cuda, device, bytes) = (self.cuda()?, self.device, mib.parse::<u64>()? * MIB);
+                for route in [Route::Linear, Route::Pool, Route::Vmm] {
+                    std::thread::spawn(move || churn(cuda, device, route, bytes));
+                }
+                Ok(ok(()))
+            }
+            _ => bail!("there is no step {step:?}"),
+        };
+        Ok(answer.unwrap_or_else(|Failure(code)| format!("error {code}")))
+    }
+
+    fn cuda(&mut self) -> Result<&'static Cuda> {
+        if let Some(cuda) = self.cuda {
+            return Ok(cuda);
+        }
+        let cuda = Box::leak(Box::new(Cuda::start(self.via)?));
+        cuda.use_device(self.device)?;
+        Ok(self.cuda.insert(cuda))
+    }
+
+    fn allocate(&mut self, route: Route, mib: u64) -> Result<Result<(), Failure>> {
+        let held = self.cuda()?.allocate(route, mib.saturating_mul(MIB), self.device);
+        Ok(held.map(|held| self.held.push(held)))
+    }
+}
+
+/// Until the process is killed.
+fn churn(cuda: &Cuda, device: i32, route: Route, bytes: u64) -> Result<(), Failure> {
+    cuda.use_device(device)?;
+    loop {
+        if let Ok(held) = cuda.allocate(route, bytes, device) {
+            cuda.release(held, device)?;
+        }
+    }
+}
