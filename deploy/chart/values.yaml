@@ -7,6 +7,11 @@ replicas: null
 renameByDefault: false
 # With `replicas`: refuse a container that asks for more than one slot.
 failRequestsGreaterThanOne: false
+# With `replicas`: shared, reported or limited, as `gpuslice.memory` in a config.
+memory: shared
+# Grants the right to evict pods, which `gpuslice.onViolation: evict` needs. With `replicas` and
+# `memory: limited`, also turns that on.
+evict: false
 
 config:
   # An existing ConfigMap in the release's namespace, with a profile under each key.
@@ -59,6 +64,8 @@ monitoring:
 simulator:
   enabled: false
   gpus: 2xT4
+  # A folder on the node for the machine, so that pods can mount it and it outlives the agent's pod.
+  hostDir: ""
 
 image:
   repository: gpuslice
@@ -87,7 +94,7 @@ resources:
 # More variables for the agent, such as DP_DISABLE_HEALTHCHECKS.
 env: []
 
-# Folders on the node.
+# Folders on the node. Pods load the shim from stateDir, so it must not be mounted noexec.
 kubeletDir: /var/lib/kubelet
 stateDir: /var/lib/gpuslice
 port: 9400

@@ -25,11 +25,28 @@ tests:
       - {series: 'up{instance="b",node="b"}', values: 1 1 0x18}
       - {series: 'up{instance="unrelated"}', values: 0x20}
       - {series: 'gpuslice_unallocated_memory_used_bytes{node="a",gpu="1",namespace="n",pod="p"}', values: 5x20}
+      - {series: 'gpuslice_container_shim_missing{namespace="n",pod="static"}', values: 1x20}
+      - {series: 'gpuslice_container_shim_missing{namespace="n",pod="over"}', values: 0x20}
+      - {series: 'gpuslice_container_memory_used_bytes{namespace="n",pod="over"}', values: 2e9x20}
+      - {series: 'gpuslice_container_memory_limit_bytes{namespace="n",pod="over"}', values: 1e9x20}
+      - {series: 'gpuslice_container_memory_used_bytes{namespace="n",pod="reported"}', values: 2e9x20}
+      - {series: 'gpuslice_container_memory_limit_bytes{namespace="n",pod="reported"}', values: 1e9x20}
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 1m
         exp_samples: []
     alert_rule_test:
+      - alertname: GPUBudgetEscaped
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "n", pod: static}
+            exp_annotations:
+              summary: n/static is over its GPU memory budget, or runs without the shim.
+              description: Its neighbours may run out of memory. The pod's Events say more.
+          - exp_labels: {severity: warning, namespace: "n", pod: over}
+            exp_annotations:
+              summary: n/over is over its GPU memory budget, or runs without the shim.
+              description: Its neighbours may run out of memory. The pod's Events say more.
       - alertname: GPUUnhealthy
         eval_time: 15m
         exp_alerts:

@@ -1,1 +1,216 @@
-fn main() {}
+//! What the shim adds to a program, on a driver that does nothing.
+//!
+//! `-- --peer PATH/libvgpu.so` measures HAMi-core in the same run.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use gpuslice_sim::spec::Spec;
+use gpuslice_stand_in::Running;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_gpuslice");
+const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/programs");
+const ROUNDS: usize = 9;
+const STARTS: usize = 301;
+const CROWD: usize = 200;
+const LIVE: [&str; 3] = ["0", "1000", "100000"];
+/// The peer searches a list, and would take minutes over the last.
+const LIVE_FOR_PEER: usize = 2;
+
+/// A way to run programs: bare, or under an interposer.
+struct Subject {
+    name: &'static str,
+    variables: Vec<(&'static str, OsString)>,
+}
+
+/// Nanoseconds, by the figure's name.
+struct Figures {
+    allocation: Vec<f64>,
+    start: f64,
+    crowd: [f64; 2],
+}
+
+fn main() -> Result<ExitCode> {
+    let peer = std::env::args().skip_while(|word| word != "--peer").nth(1).map(PathBuf::from);
+    let folder = tempfile::tempdir()?;
+    let folder = folder.path();
+    compile(folder)?;
+    let (_agent, _tenant, shim) = start_tenant(folder)?;
+    let subject = |name, mut variables: Vec<(_, OsString)>| {
+        let libraries =
+            std::env::join_paths([folder, &folder.join("machine/lib")]).unwrap_or_default();
+        variables.extend([
+            ("LD_LIBRARY_PATH", libraries),
+            ("GPUSLICE_SIM_DIR", folder.join("machine").into()),
+        ]);
+        Subject { name, variables }
+    };
+    let mut subjects =
+        vec![subject("bare", Vec::new()), subject("gpuslice", vec![("LD_PRELOAD", shim.into())])];
+    subjects.extend(peer.map(|library| {
+        let cache = ("CUDA_DEVICE_MEMORY_SHARED_CACHE", folder.join("peer.cache").into());
+        let limit = ("CUDA_DEVICE_MEMORY_LIMIT", "7424m".into());
+        subject(
+            "peer",
+            vec![("LD_PRELOAD", library.into()), cache, limit, ("LIBCUDA_LOG_LEVEL", "0".into())],
+        )
+    }));
+
+    println!(
+        "Do-nothing driver; medians. An allocation and free in ns, by how many are live; starts in ms."
+    );
+    println!(
+        "{:10}{:>9}{:>9}{:>9}{:>12}{:>12}{:>12}",
+        "", LIVE[0], LIVE[1], LIVE[2], "no CUDA", "1 with CUDA", "200 at once"
+    );
+    let figures = subjects.iter().map(|subject| {
+        let figures = subject.measure(folder).with_context(|| subject.name)?;
+        let cell =
+            |at: usize| figures.allocation.get(at).map_or("-".into(), |it| format!("{it:.0}"));
+        let [start, one, all] =
+            [figures.start, figures.crowd[0], figures.crowd[1]].map(|it| it / 1e6);
+        println!(
+            "{:10}{:>9}{:>9}{:>9}{start:>12.3}{one:>12.2}{all:>12.1}",
+            subject.name,
+            cell(0),
+            cell(1),
+            cell(2)
+        );
+        Ok(figures)
+    });
+    Ok(judge(&figures.collect::<Result<Vec<_>>>()?))
+}
+
+fn judge(figures: &[Figures]) -> ExitCode {
+    let (bare, own) = (&figures[0], &figures[1]);
+    let added = |of: &Figures, at: usize| of.allocation[at] - bare.allocation[at];
+    let each_in_crowd = (own.crowd[1] - bare.crowd[1]) / CROWD as f64;
+    let mut targets = vec![
+        ("flat: at most twice the cost with 100,000 live", added(own, 2) <= 2.0 * added(own, 0)),
+        ("a start gains under 0.5 ms", own.start - bare.start < 5e5),
+        ("so does each of 200 together", each_in_crowd < 5e5),
+    ];
+    targets.extend(figures.get(2).map(|peer| {
+        let is_met = (0..LIVE_FOR_PEER).all(|at| added(own, at) <= added(peer, at) / 4.0);
+        ("an allocation gains at most a quarter of what the peer adds", is_met)
+    }));
+    targets
+        .iter()
+        .for_each(|(target, met)| println!("{target}: {}", if *met { "met" } else { "MISSED" }));
+    if targets.iter().all(|(_, met)| *met) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn median(rounds: usize, mut measure: impl FnMut() -> Result<f64>) -> Result<f64> {
+    let mut all = (0..rounds).map(|_| measure()).collect::<Result<Vec<_>>>()?;
+    all.sort_by(f64::total_cmp);
+    Ok(all[rounds / 2])
+}
+
+impl Subject {
+    fn command(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().envs(self.variables.iter().cloned()).stderr(Stdio::null());
+        command
+    }
+
+    fn measure(&self, folder: &Path) -> Result<Figures> {
+        let allocate = |live: &&str| {
+            median(ROUNDS, || {
+                let mut calls = self.command(&folder.join("calls"));
+                let output =
+                    calls.arg(live).args((self.name != "bare").then_some("limited")).output()?;
+                ensure!(output.status.success(), "calls.c ended with {}", output.status);
+                Ok(String::from_utf8(output.stdout)?.trim().parse()?)
+            })
+        };
+        let counts = if self.name == "peer" { &LIVE[..LIVE_FOR_PEER] } else { &LIVE };
+        let start = median(STARTS, || {
+            let began = Instant::now();
+            ensure!(self.command(Path::new("/bin/true")).status()?.success());
+            Ok(began.elapsed().as_nanos() as f64)
+        });
+        // The peer's crowd takes minutes.
+        let rounds = if self.name == "peer" { 1 } else { ROUNDS };
+        Ok(Figures {
+            allocation: counts.iter().map(allocate).collect::<Result<_>>()?,
+            start: start?,
+            crowd: [
+                median(ROUNDS, || self.start_together(folder, 1))?,
+                median(rounds, || self.start_together(folder, CROWD))?,
+            ],
+        })
+    }
+
+    /// Until the last has allocated, with all of them still alive.
+    fn start_together(&self, folder: &Path, count: usize) -> Result<f64> {
+        let ((input, stay), (mut answers, output)) = (std::io::pipe()?, std::io::pipe()?);
+        let mut command = self.command(&folder.join("starter"));
+        command.stdin(input).stdout(output);
+        let began = Instant::now();
+        let crowd = (0..count).map(|_| command.spawn()).collect::<Result<Vec<_>, _>>()?;
+        drop(command);
+        let mut failures = vec![1; count];
+        answers.read_exact(&mut failures)?;
+        let took = began.elapsed();
+        drop(stay);
+        crowd.into_iter().try_for_each(|mut child| child.wait().map(drop))?;
+        ensure!(failures.iter().all(|failed| *failed == 0), "a process could not start CUDA");
+        Ok(took.as_nanos() as f64)
+    }
+}
+
+fn compile(folder: &Path) -> Result<()> {
+    let uuid = "T4".parse::<Spec>().map_err(anyhow::Error::msg)?.cards[0].uuid().replace('-', "");
+    let (high, low) = uuid.trim_start_matches("GPU").split_at(16);
+    let driver = format!(
+        "-shared -fPIC -Wl,-soname,libcuda.so.1,-Bsymbolic -DUUID_HIGH=0x{high} -DUUID_LOW=0x{low} -o libcuda.so.1"
+    );
+    for (source, flags) in [
+        ("null_driver.c", &*driver),
+        ("calls.c", "libcuda.so.1 -o calls"),
+        ("starter.c", "libcuda.so.1 -o starter"),
+    ] {
+        let mut compiler = Command::new("cc");
+        compiler
+            .args(["-O2", &format!("{PROGRAMS}/{source}")])
+            .args(flags.split(' '))
+            .current_dir(folder);
+        ensure!(compiler.status()?.success(), "{source} did not compile");
+    }
+    Ok(())
+}
+
+/// A real agent, a tenant that stays, and the path of that tenant's shim.
+fn start_tenant(folder: &Path) -> Result<(Running, Running, String)> {
+    let config = "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 2}]}}\ngpuslice: {memory: limited}";
+    std::fs::write(folder.join("config"), config)?;
+    let mut agent = Command::new(BINARY);
+    agent.args("sim --gpus T4 --dir machine --".split(' ')).arg(BINARY);
+    agent.args(
+        "agent --standalone --config-file config --state-dir state --listen 127.0.0.1:0".split(' '),
+    );
+    let mut agent = Running(agent.current_dir(folder).env_clear().stderr(Stdio::null()).spawn()?);
+    while !folder.join("state/run.sock").exists() {
+        ensure!(agent.0.try_wait()?.is_none(), "the agent did not start");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let mut tenant = Command::new(BINARY);
+    tenant.args([
+        "run",
+        "--state-dir",
+        "state",
+        "--",
+        "sh",
+        "-c",
+        "printf %s \"$LD_PRELOAD\"; exec cat >&-",
+    ]);
+    let mut tenant =
+        Running(tenant.current_dir(folder).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
+    let shim = std::io::read_to_string(tenant.0.stdout.take().context("there is no pipe")?)?;
+    ensure!(!shim.is_empty(), "the tenant got no shim");
+    Ok((agent, tenant, shim))
+}

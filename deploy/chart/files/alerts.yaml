@@ -49,3 +49,12 @@ groups:
             {{ if $labels.pod }}{{ $labels.namespace }}/{{ $labels.pod }}{{ else }}A process with no known pod{{ end }}
             uses GPU {{ $labels.gpu }} of {{ $labels.node }} without a slot.
           description: An image that sets NVIDIA_VISIBLE_DEVICES=all sees every GPU unless its pod asks for one.
+      - alert: GPUBudgetEscaped
+        expr: >-
+          gpuslice_container_shim_missing == 1
+          or (gpuslice_container_memory_used_bytes - gpuslice_container_memory_limit_bytes > 256 * 2^20 and gpuslice_container_shim_missing)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} is over its GPU memory budget, or runs without the shim."
+          description: Its neighbours may run out of memory. The pod's Events say more.

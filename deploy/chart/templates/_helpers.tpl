@@ -30,7 +30,13 @@ labels:
 {{- with .Values.replicas }}
   {{- $slicing := pick $.Values "renameByDefault" "failRequestsGreaterThanOne" }}
   {{- $_ := set $slicing "resources" (list (dict "name" "nvidia.com/gpu" "replicas" (int .))) }}
-  {{- $_ := set $profiles "default" (toYaml (dict "version" "v1" "sharing" (dict "timeSlicing" $slicing))) }}
+  {{- $profile := dict "version" "v1" "sharing" (dict "timeSlicing" $slicing) }}
+  {{- if eq (toString $.Values.memory) "limited" }}
+    {{- $_ := set $profile "gpuslice" (dict "memory" "limited" "multiSlot" "same-gpu" "onViolation" ($.Values.evict | default false | ternary "evict" "report")) }}
+  {{- else if eq (toString $.Values.memory) "reported" }}
+    {{- $_ := set $profile "gpuslice" (dict "memory" "reported") }}
+  {{- end }}
+  {{- $_ := set $profiles "default" (toYaml $profile) }}
 {{- end }}
 {{- toYaml $profiles }}
 {{- end }}
@@ -51,6 +57,9 @@ labels:
 {{- end }}
 {{- if and (or .Values.renameByDefault .Values.failRequestsGreaterThanOne) (not .Values.replicas) }}
   {{- fail "renameByDefault and failRequestsGreaterThanOne go with replicas; otherwise set them in the config" }}
+{{- end }}
+{{- if and (ne (.Values.memory | default "shared") "shared") (not .Values.replicas) }}
+  {{- fail "memory goes with replicas; otherwise set gpuslice.memory in the config" }}
 {{- end }}
 {{- if and $config.default (not $config.name) (not (hasKey $config.map $config.default)) }}
   {{- fail (printf "config.default is %q, which is not a key of config.map" $config.default) }}

@@ -58,6 +58,9 @@ spec:
           args:
             - --listen={{ $values.port }}
             - --idle-without-gpus
+            {{- if ne $values.stateDir "/var/lib/gpuslice" }}
+            - {{ print "--host-state-dir=" $values.stateDir | quote }}
+            {{- end }}
             - --idle-after={{ $values.idleAfter }}
             {{- if not $values.monitoring.dcgmMetrics }}
             - --no-dcgm-metrics
@@ -141,6 +144,9 @@ spec:
         - name: driver-root
           hostPath: {path: {{ quote . }}, type: Directory}
         {{- end }}
-        {{- if $values.simulator.enabled }}
+        {{- if and $values.simulator.enabled $values.simulator.hostDir }}
+        - name: simulator
+          hostPath: {path: {{ quote $values.simulator.hostDir }}, type: DirectoryOrCreate}
+        {{- else if $values.simulator.enabled }}
         - {name: simulator, emptyDir: {}}
         {{- end }}

@@ -13,14 +13,19 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch, patch]
-  # To name the pod and container of each GPU process.
+  # To name the pod and container of each GPU process, and to read its annotations.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # About the Node, and about idle pods in their own namespaces.
+  # About the Node, and about pods in their own namespaces.
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if .Values.evict }}
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

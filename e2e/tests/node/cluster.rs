@@ -224,7 +224,7 @@ impl Drop for Release {
         }
         for line in [
             "kubectl delete pods --all",
-            "kubectl delete daemonset gpuslice -n kube-system --cascade foreground",
+            "kubectl delete daemonset gpuslice -n kube-system --cascade=foreground",
             "helm uninstall gpuslice -n kube-system",
             // Neither of those always waits, and the next test must not meet this agent.
             "kubectl delete pods -n kube-system --all",

@@ -3,6 +3,7 @@
 
 mod cluster;
 mod doctor;
+mod limits;
 mod monitoring;
 mod sharing;
 mod usage;

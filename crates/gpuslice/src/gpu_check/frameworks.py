@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 import os
 import sys
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 MIB = 1 << 20
 STEP = 128 * MIB

@@ -1,0 +1,95 @@
+//! A folder to compile in, with a standalone agent on a simulated machine.
+
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/programs");
+
+/// A path in the cache of `e2e/rig/install`.
+pub fn tool(path: &str) -> String {
+    format!("{}/{path}", std::env::var("E2E_TOOLS").expect("run these tests with e2e/run"))
+}
+
+/// The flags that find each CUDA version's headers, and its runtime.
+pub fn toolkits() -> [(String, String); 2] {
+    let (old, new) = (tool("cuda12/nvidia"), tool("cuda13/nvidia/cu13"));
+    [
+        (
+            format!("-isystem {old}/cuda_runtime/include -isystem {old}/nvml_dev/include"),
+            format!("{old}/cuda_runtime/lib/libcudart.so.12"),
+        ),
+        (format!("-isystem {new}/include"), format!("{new}/lib/libcudart.so.13")),
+    ]
+}
+
+pub struct Workshop {
+    agent: Child,
+    folder: tempfile::TempDir,
+}
+
+impl Workshop {
+    pub fn open() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let config = "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 4}]}}\ngpuslice: {memory: limited}";
+        std::fs::write(folder.path().join("config"), config).unwrap();
+        let agent =
+            "agent --standalone --config-file config --state-dir state --listen 127.0.0.1:0";
+        let mut command = on_machine(&format!("{} {agent}", binary()));
+        let agent = command.current_dir(&folder).stderr(Stdio::null()).spawn().unwrap();
+        let (workshop, began) = (Self { agent, folder }, Instant::now());
+        while !workshop.path("state/run.sock").exists() {
+            assert!(began.elapsed() < Duration::from_secs(30), "the agent did not start");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        workshop
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// Standard output and standard error of a command that must succeed.
+    #[track_caller]
+    pub fn bare(&self, line: &str) -> (String, String) {
+        let output = on_machine(line).current_dir(&self.folder).output().unwrap();
+        let [said, complained] =
+            [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).trim().to_owned());
+        assert!(output.status.success(), "{line}: {}\n{said}\n{complained}", output.status);
+        (said, complained)
+    }
+
+    /// The same, as a tenant with 1 GiB.
+    #[track_caller]
+    pub fn limited(&self, line: &str) -> (String, String) {
+        self.bare(&format!("{} run --state-dir state --memory 1Gi -- {line}", binary()))
+    }
+
+    #[track_caller]
+    pub fn compile(&self, source: &str, flags: &str) {
+        self.bare(&format!(
+            "gcc -O2 -Wall -Wextra -Werror {PROGRAMS}/{source} -Lmachine/lib {flags}"
+        ));
+    }
+
+    pub fn shim(&self) -> String {
+        self.limited("printenv LD_PRELOAD").0
+    }
+}
+
+fn binary() -> String {
+    std::env::var("E2E_BINARY").expect("run these tests with e2e/run")
+}
+
+fn on_machine(line: &str) -> Command {
+    let mut command = Command::new(binary());
+    command.args("sim --gpus 2xT4 --dir machine --".split(' ')).args(line.split_whitespace());
+    command
+}
+
+impl Drop for Workshop {
+    fn drop(&mut self) {
+        _ = self.agent.kill();
+        _ = self.agent.wait();
+    }
+}
