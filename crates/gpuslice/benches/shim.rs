@@ -67,8 +67,8 @@ fn main() -> Result<ExitCode> {
         "{:10}{:>9}{:>9}{:>9}{:>12}{:>12}{:>12}",
         "", LIVE[0], LIVE[1], LIVE[2], "no CUDA", "1 with CUDA", "200 at once"
     );
-    let figures = subjects.iter().map(|subject| {
-        let figures = subject.measure(folder).with_context(|| subject.name)?;
+    let figures = subjects.iter().zip(starts(&subjects)?).map(|(subject, start)| {
+        let figures = subject.measure(folder, start).with_context(|| subject.name)?;
         let cell =
             |at: usize| figures.allocation.get(at).map_or("-".into(), |it| format!("{it:.0}"));
         let [start, one, all] =
@@ -110,6 +110,18 @@ fn median(rounds: usize, mut measure: impl FnMut() -> Result<f64>) -> Result<f64
     Ok(all[rounds / 2])
 }
 
+/// Of a program without CUDA. The subjects take turns, since the machine's speed drifts by more
+/// than they differ.
+fn starts(subjects: &[Subject]) -> Result<Vec<f64>> {
+    let mut times = vec![Vec::new(); subjects.len()];
+    for turn in 0..STARTS * subjects.len() {
+        let (at, began) = (turn % subjects.len(), Instant::now());
+        ensure!(subjects[at].command(Path::new("/bin/true")).status()?.success());
+        times[at].push(began.elapsed().as_nanos() as f64);
+    }
+    times.into_iter().map(|mut times| median(STARTS, || times.pop().context("too few"))).collect()
+}
+
 impl Subject {
     fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
@@ -117,7 +129,7 @@ impl Subject {
         command
     }
 
-    fn measure(&self, folder: &Path) -> Result<Figures> {
+    fn measure(&self, folder: &Path, start: f64) -> Result<Figures> {
         let allocate = |live: &&str| {
             median(ROUNDS, || {
                 let mut calls = self.command(&folder.join("calls"));
@@ -128,16 +140,11 @@ impl Subject {
             })
         };
         let counts = if self.name == "peer" { &LIVE[..LIVE_FOR_PEER] } else { &LIVE };
-        let start = median(STARTS, || {
-            let began = Instant::now();
-            ensure!(self.command(Path::new("/bin/true")).status()?.success());
-            Ok(began.elapsed().as_nanos() as f64)
-        });
         // The peer's crowd takes minutes.
         let rounds = if self.name == "peer" { 1 } else { ROUNDS };
         Ok(Figures {
             allocation: counts.iter().map(allocate).collect::<Result<_>>()?,
-            start: start?,
+            start,
             crowd: [
                 median(ROUNDS, || self.start_together(folder, 1))?,
                 median(rounds, || self.start_together(folder, CROWD))?,
@@ -206,7 +213,7 @@ fn start_tenant(folder: &Path) -> Result<(Running, Running, String)> {
         "--",
         "sh",
         "-c",
-        "printf %s \"$LD_PRELOAD\"; exec cat >&-",
+        "printf %s \"$LD_PRELOAD\"; exec cat >/dev/null",
     ]);
     let mut tenant =
         Running(tenant.current_dir(folder).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);

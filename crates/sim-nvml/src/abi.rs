@@ -112,6 +112,12 @@ pub struct Process {
 }
 
 #[repr(C)]
+pub struct ProcessV1 {
+    pub pid: u32,
+    pub used_bytes: u64,
+}
+
+#[repr(C)]
 pub struct Event {
     pub device: Handle,
     pub kind: u64,

@@ -134,6 +134,10 @@ export! {
     (device: Handle, count: Option<&mut u32>, start: *mut Process) {
         put_list(count, start, activity::processes(device, false))
     }
+    nvmlDeviceGetComputeRunningProcesses: (device: Handle, count: Option<&mut u32>, start: *mut ProcessV1) {
+        let shorten = |Process { pid, used_bytes, .. }| ProcessV1 { pid, used_bytes };
+        put_list(count, start, activity::processes(device, false).map(|all| all.into_iter().map(shorten).collect()))
+    }
     nvmlDeviceGetGraphicsRunningProcesses_v2 | nvmlDeviceGetGraphicsRunningProcesses_v3:
     (device: Handle, count: Option<&mut u32>, start: *mut Process) {
         put_list(count, start, activity::processes(device, true))
