@@ -10,11 +10,12 @@ mod top;
 mod workstation;
 
 use std::io;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
 use commands::{
-    agent, check_gpu, clear_fault, demo, driver, plan, run, schema, sim, simctl, workload,
+    agent, check_gpu, clear_fault, demo, driver, plan, run, schema, sim, sim_smi, simctl, workload,
 };
 
 /// Share NVIDIA GPUs among Kubernetes pods.
@@ -52,6 +53,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with(sim_smi::NAME)) {
+        return sim_smi::run();
+    }
     let succeeded = |()| ExitCode::SUCCESS;
     let outcome = match Command::parse() {
         Command::Agent(args) => agent::run(*args).map(succeeded),

@@ -45,6 +45,8 @@ errors! {
     NotSupported = 801 c"CUDA_ERROR_NOT_SUPPORTED" c"operation not supported",
     CaptureUnsupported = 900 c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED" c"operation not permitted when stream is capturing",
     CaptureInvalidated = 901 c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED" c"operation failed due to a previous error during capture",
+    CaptureImplicit = 906 c"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT" c"operation would make the legacy stream depend on a capturing stream",
+    CapturedEvent = 907 c"CUDA_ERROR_CAPTURED_EVENT" c"operation not permitted on an event last recorded in a capturing stream",
     Unknown = 999 c"CUDA_ERROR_UNKNOWN" c"unknown error",
 }
 
@@ -131,4 +133,22 @@ pub struct Array3d {
     pub format: u32,
     pub channels: u32,
     pub flags: u32,
+}
+
+/// A kernel's arguments, of which only the first is ever read.
+pub type Arguments<'a> = Option<&'a Option<&'a u64>>;
+
+/// How `CUlaunchConfig` begins.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub dimensions_and_shared_bytes: [u32; 7],
+    pub stream: Handle,
+}
+
+/// How `CUDA_KERNEL_NODE_PARAMS` begins.
+#[repr(C)]
+pub struct KernelNode<'a> {
+    pub function: Handle,
+    pub dimensions_and_shared_bytes: [u32; 7],
+    pub arguments: Arguments<'a>,
 }

@@ -58,6 +58,7 @@ impl Driver {
             .into_iter()
             .try_for_each(|it| self.free(it))?;
         self.streams.retain(|_, stream| stream.context != handle);
+        self.events.retain(|_, event| event.context != handle);
         let context = self.contexts.remove(&handle).ok_or(Error::InvalidContext)?;
         self.give_back(context.device, context.own_bytes + context.heap_bytes);
         Ok(())

@@ -1,7 +1,12 @@
 //! The GPUs that this process sees, and the memory that it takes from them.
 
+use std::io;
+use std::path::Path;
+
+use gpuslice_sim::engine::Context;
 use gpuslice_sim::machine::Machine;
 use gpuslice_sim::models::Model;
+use gpuslice_sim::shared_engine::SharedEngine;
 use gpuslice_sim::spec::Card;
 
 use crate::abi::{Answer, Error, Handle, MIB, Ordinal};
@@ -12,6 +17,7 @@ const SYSTEM_MEMORY: u64 = 122_880 * MIB;
 
 pub struct Device {
     pub card: Card,
+    pub engine: SharedEngine,
     held_bytes: u64,
     pub primary: Option<Handle>,
     pub retained: u32,
@@ -21,7 +27,12 @@ pub struct Device {
 }
 
 /// `NVIDIA_VISIBLE_DEVICES` is applied as the container runtime would, and then CUDA's own list.
-pub fn visible(machine: &Machine) -> Vec<Device> {
+pub fn visible(machine: &Machine, folder: &Path, row: u64) -> io::Result<Vec<Device>> {
+    // The row's last owner may have left work behind.
+    for gpu in &machine.gpus {
+        SharedEngine::open(folder, gpu.card.index)?
+            .update(row, |it| *it = Context { id: it.id, ..Context::default() });
+    }
     let mut cards: Vec<&Card> = machine.gpus.iter().map(|gpu| &gpu.card).collect();
     for variable in ["NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] {
         let Some(list) = std::env::var(variable).ok().filter(|list| list != "all") else {
@@ -36,14 +47,17 @@ pub fn visible(machine: &Machine) -> Vec<Device> {
         // The list ends at its first unknown name.
         cards = list.split(',').map_while(|name| find(name.trim())).collect();
     }
-    let device = |card: &Card| Device {
-        card: card.clone(),
-        held_bytes: 0,
-        primary: None,
-        retained: 0,
-        default_pool: None,
-        current_pool: None,
-        graph_cache_bytes: 0,
+    let device = |card: &Card| {
+        Ok(Device {
+            engine: SharedEngine::open(folder, card.index)?,
+            card: card.clone(),
+            held_bytes: 0,
+            primary: None,
+            retained: 0,
+            default_pool: None,
+            current_pool: None,
+            graph_cache_bytes: 0,
+        })
     };
     cards.into_iter().map(device).collect()
 }

@@ -13,6 +13,7 @@ use gpuslice_sim::folder::Folder;
 use crate::abi::{Answer, Error, Handle, PAGE, round_up};
 use crate::contexts::Context;
 use crate::devices::{self, Device};
+use crate::events::Event;
 use crate::graphs::{Executable, Node};
 use crate::memory::Block;
 use crate::pools::Pool;
@@ -32,6 +33,7 @@ pub struct Driver {
     pub contexts: BTreeMap<Handle, Context>,
     pub functions: BTreeMap<Handle, String>,
     pub streams: BTreeMap<Handle, Stream>,
+    pub events: BTreeMap<Handle, Event>,
     /// By address or handle.
     pub blocks: BTreeMap<u64, Block>,
     pub pools: BTreeMap<Handle, Pool>,
@@ -76,15 +78,17 @@ impl Driver {
         let path = std::env::var_os(FOLDER_VARIABLE).ok_or(std::io::ErrorKind::NotFound)?;
         let mut folder = Folder::open(path.as_ref())?;
         let clients = Clients::of(path.as_ref())?;
+        let row = clients.join()?;
         Ok(Self {
             _hold: folder.hold_driver()?,
-            devices: devices::visible(folder.machine()?),
-            row: clients.join()?,
+            devices: devices::visible(folder.machine()?, path.as_ref(), row)?,
+            row,
             folder,
             clients,
             contexts: BTreeMap::new(),
             functions: BTreeMap::new(),
             streams: BTreeMap::new(),
+            events: BTreeMap::new(),
             blocks: BTreeMap::new(),
             pools: BTreeMap::new(),
             backings: BTreeMap::new(),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use crate::abi::*;
 use crate::driver::Driver;
+use crate::streams::Goal;
 
 const CHUNK: u64 = 32 * MIB;
 
@@ -126,7 +127,7 @@ impl Driver {
         Ok(())
     }
 
-    pub fn launch_graph(&mut self, handle: Handle, stream: Handle) -> Answer {
+    pub fn launch_graph(&mut self, handle: Handle, stream: Handle) -> Answer<Option<Goal>> {
         if self.capture_of(stream)?.is_some() {
             return Err(Error::CaptureUnsupported);
         }
@@ -135,10 +136,12 @@ impl Driver {
         let unfreed = ranges(&executable.nodes).into_iter().filter(|(_, it)| it.2);
         executable.live =
             unfreed.map(|(address, (device, bytes, _))| (address, (device, bytes))).collect();
-        executable.nodes.clone().into_iter().try_for_each(|node| match node {
-            Node::Kernel { nanoseconds } => self.launch(stream, nanoseconds),
-            _ => Ok(()),
-        })
+        let kernels = executable.nodes.iter().map(|node| match node {
+            Node::Kernel { nanoseconds } => *nanoseconds,
+            _ => 0,
+        });
+        let nanoseconds = kernels.fold(0, u64::saturating_add);
+        self.launch(stream, nanoseconds)
     }
 
     pub fn free_of_graph(&mut self, address: u64) -> Answer {

@@ -4,9 +4,11 @@
 //! wrong layout fails here as it would on a real driver.
 
 mod abi;
+mod capture;
 mod contexts;
 mod devices;
 mod driver;
+mod events;
 #[allow(unsafe_code)]
 mod ffi;
 mod graphs;

@@ -1,48 +1,54 @@
-//! Streams, the work in them, and their capture into graphs.
+//! Streams, which queue work and return at once. Positions are on the process's clock on that GPU.
 
-use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::collections::VecDeque;
+
+use gpuslice_sim::engine::{Context, Engine};
 
 use crate::abi::*;
+use crate::capture::Capture;
 use crate::contexts::top;
 use crate::driver::{self, Driver};
 use crate::graphs::Node;
 
-/// The null, legacy and per-thread streams, which are all the context's own here.
-const DEFAULT_STREAMS: [Handle; 3] = [0, 1, 2];
-const RELAXED: u32 = 2;
+pub const LEGACY: Handle = 1;
+pub const PER_THREAD: Handle = 2;
+const NON_BLOCKING: u32 = 1;
+/// What the least piece of work takes, an event included. The context must be on the GPU for it.
+pub const SHORTEST_WORK: u64 = 1_000;
+/// A launch blocks while its stream has this much queued.
+const QUEUE_DEPTH: usize = 1024;
+/// A wait looks again this often, in case the GPU's other users have gone.
+const LOOK_AHEAD: u64 = 5_000_000;
 
-thread_local!(pub static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) });
+thread_local!(static THREAD: u8 = const { 0 });
 
 pub struct Stream {
     pub context: Handle,
-    busy_until: Instant,
-    capture: Option<Capture>,
+    pub is_blocking: bool,
+    pub capture: Option<Capture>,
+    /// Where its last work ends, and where each queued piece does.
+    pub ends: u64,
+    queued: VecDeque<u64>,
 }
 
-struct Capture {
-    graph: Handle,
-    mode: u32,
-    is_invalidated: bool,
-}
+/// A position on a device.
+pub type Goal = (Ordinal, u64);
 
 impl Stream {
-    fn new() -> Self {
-        Self { context: top(), busy_until: Instant::now(), capture: None }
-    }
-
-    pub fn capture_status(&self) -> u32 {
-        self.capture.as_ref().map_or(0, |capture| 1 + u32::from(capture.is_invalidated))
+    fn new(is_blocking: bool) -> Self {
+        Self { context: top(), is_blocking, capture: None, ends: 0, queued: VecDeque::new() }
     }
 }
 
 impl Driver {
     pub fn stream(&mut self, handle: Handle) -> Answer<&mut Stream> {
-        if DEFAULT_STREAMS.contains(&handle) {
-            self.current_device()?;
-            return Ok(self.streams.entry(top()).or_insert_with(Stream::new));
-        }
-        self.streams.get_mut(&handle).ok_or(Error::InvalidHandle)
+        let key = match handle {
+            LEGACY => top(),
+            PER_THREAD => top() << 32 ^ THREAD.with(|it| std::ptr::from_ref(it) as u64),
+            _ => return self.streams.get_mut(&handle).ok_or(Error::InvalidHandle),
+        };
+        self.current_device()?;
+        Ok(self.streams.entry(key).or_insert_with(|| Stream::new(true)))
     }
 
     pub fn stream_device(&mut self, handle: Handle) -> Answer<Ordinal> {
@@ -50,57 +56,40 @@ impl Driver {
         Ok(self.context(context)?.device)
     }
 
-    pub fn create_stream(&mut self) -> Answer<Handle> {
+    pub fn create_stream(&mut self, flags: u32) -> Answer<Handle> {
         self.current_device()?;
         let handle = self.new_handle();
-        self.streams.insert(handle, Stream::new());
+        self.streams.insert(handle, Stream::new(flags & NON_BLOCKING == 0));
         Ok(handle)
     }
 
-    pub fn begin_capture(&mut self, handle: Handle, mode: u32) -> Answer {
-        if DEFAULT_STREAMS[..2].contains(&handle) {
-            return Err(Error::CaptureUnsupported);
-        }
-        if self.stream(handle)?.capture.is_some() {
-            return Err(Error::IllegalState);
-        }
-        let graph = self.create_graph();
-        self.stream(handle)?.capture = Some(Capture { graph, mode, is_invalidated: false });
-        Ok(())
+    /// Brings the GPU up to now, and applies `change` to this process's part of it.
+    pub fn on_gpu<T>(
+        &mut self,
+        device: Ordinal,
+        change: impl Fn(&mut Context) -> T,
+    ) -> Answer<(T, Engine)> {
+        let row = self.row;
+        self.device(device)?.engine.update(row, change).ok_or(Error::OutOfMemory)
     }
 
-    pub fn end_capture(&mut self, handle: Handle) -> Answer<Handle> {
-        let graph = self.capture_of(handle);
-        self.stream(handle)?.capture = None;
-        graph?.ok_or(Error::IllegalState)
-    }
-
-    /// The graph that the stream's work goes into, if it is being captured.
-    pub fn capture_of(&mut self, handle: Handle) -> Answer<Option<Handle>> {
-        match &self.stream(handle)?.capture {
-            Some(Capture { is_invalidated: true, .. }) => Err(Error::CaptureInvalidated),
-            capture => Ok(capture.as_ref().map(|capture| capture.graph)),
-        }
-    }
-
-    /// For calls that are unsafe during a capture: they break it, unless either side is relaxed.
-    pub fn refuse_during_capture(&mut self) -> Answer {
-        let captures = self.streams.values_mut().filter_map(|stream| stream.capture.as_mut());
-        let strict = captures.filter(|it| it.mode != RELAXED && CAPTURE_MODE.get() != RELAXED);
-        match strict.map(|capture| capture.is_invalidated = true).count() {
-            0 => Ok(()),
-            _ => Err(Error::CaptureUnsupported),
-        }
-    }
-
-    pub fn launch(&mut self, handle: Handle, nanoseconds: u64) -> Answer {
+    /// Returns what to wait for if that has filled the queue.
+    pub fn launch(&mut self, handle: Handle, nanoseconds: u64) -> Answer<Option<Goal>> {
         if let Some(graph) = self.capture_of(handle)? {
-            return self.add_node(graph, Node::Kernel { nanoseconds }).map(drop);
+            return self.add_node(graph, Node::Kernel { nanoseconds }).map(|_| None);
         }
-        let stream = self.stream(handle)?;
-        stream.busy_until =
-            stream.busy_until.max(Instant::now()) + Duration::from_nanos(nanoseconds);
-        Ok(())
+        let (device, after) = (self.stream_device(handle)?, self.stream(handle)?.ends);
+        let submit =
+            |it: &mut Context| (it.submit(after, nanoseconds.max(SHORTEST_WORK)), it.served);
+        let (((ends, served), _), stream) = (self.on_gpu(device, submit)?, self.stream(handle)?);
+        while stream.queued.pop_front_if(|ends| *ends <= served).is_some() {}
+        stream.ends = ends;
+        stream.queued.push_back(ends);
+        Ok(stream
+            .queued
+            .front()
+            .filter(|_| stream.queued.len() > QUEUE_DEPTH)
+            .map(|it| (device, *it)))
     }
 
     pub fn free_in_stream(&mut self, address: u64, handle: Handle) -> Answer {
@@ -110,26 +99,50 @@ impl Driver {
         }
     }
 
-    /// How long the stream's work, or with none the context's, has left to run.
-    pub fn time_left(&mut self, handle: Option<Handle>) -> Answer<Duration> {
-        let left = |stream: &mut Stream| match &mut stream.capture {
-            Some(capture) => {
-                capture.is_invalidated = true;
-                Err(Error::CaptureUnsupported)
-            }
-            None => Ok(stream.busy_until.saturating_duration_since(Instant::now())),
-        };
+    /// The end of the stream's work or, with none, of the current context's.
+    pub fn end_of(&mut self, handle: Option<Handle>) -> Answer<Goal> {
         let Some(handle) = handle else {
-            self.current_device()?;
-            let mut streams = self.streams.values_mut().filter(|stream| stream.context == top());
-            return streams.try_fold(Duration::ZERO, |most, stream| Ok(most.max(left(stream)?)));
+            self.break_captures(|_| true)?;
+            let own = self.streams.values().filter(|stream| stream.context == top());
+            let ends = own.map(|stream| stream.ends).max().unwrap_or(0);
+            return Ok((self.current_device()?, ends));
         };
-        left(self.stream(handle)?)
+        let graph = self.capture_of(handle)?;
+        self.break_captures(|capture| Some(capture.graph) == graph)?;
+        Ok((self.stream_device(handle)?, self.stream(handle)?.ends))
+    }
+
+    /// None if the goal is reached, and else a time before which it will not be.
+    pub fn time_to_look_again(&mut self, (device, position): Goal) -> Answer<Option<u64>> {
+        let ((id, served), mut engine) = self.on_gpu(device, |it| (it.id, it.served))?;
+        if served >= position {
+            return Ok(None);
+        }
+        let mut reached_at = None;
+        engine.advance(engine.now + LOOK_AHEAD, self.device(device)?.engine.timing(), |run| {
+            let reaches = run.id == id && run.position + run.length >= position;
+            reached_at = reached_at.or_else(|| reaches.then(|| run.from + position - run.position));
+        });
+        Ok(Some(reached_at.unwrap_or(engine.now)))
+    }
+
+    pub fn query(&mut self, goal: Goal) -> Answer {
+        let is_reached = self.on_gpu(goal.0, |it| it.served >= goal.1)?.0;
+        is_reached.then_some(()).ok_or(Error::NotReady)
     }
 }
 
-pub fn synchronize(stream: Option<Handle>) -> Answer {
-    std::thread::sleep(driver::with(|driver| driver.time_left(stream))?);
+/// Waits, outside the driver's lock, for the goal that `find` gives.
+pub fn wait(find: impl FnOnce(&mut Driver) -> Answer<Option<Goal>>) -> Answer {
+    let Some(goal) = driver::with(find)? else { return Ok(()) };
+    while let Some(time) = driver::with(|driver| driver.time_to_look_again(goal))? {
+        gpuslice_sim::sleep_until(time);
+    }
+    Ok(())
+}
+
+pub fn synchronize(find: impl FnOnce(&mut Driver) -> Answer<Goal>) -> Answer {
+    wait(|driver| find(driver).map(Some))?;
     driver::with(|driver| {
         driver.trim_pools(|pool| Some(pool.threshold));
         Ok(())

@@ -2,6 +2,7 @@
 
 use gpuslice_sim::machine::Gpu;
 use gpuslice_sim::now;
+use gpuslice_sim::timeline::SAMPLE_PERIOD;
 
 use crate::abi::{Answer, Error, Handle, NO_INSTANCE, NOT_AVAILABLE, Process, ProcessSample};
 use crate::driver::{self, with_gpu};
@@ -35,7 +36,9 @@ fn with_sampled<T>(device: Handle, call: impl FnOnce(&Gpu) -> T) -> Answer<T> {
 }
 
 pub fn samples(device: Handle, since: u64) -> Answer<Vec<ProcessSample>> {
-    let averages = with_sampled(device, |gpu| gpu.timeline.averages(since, now()))?;
+    let (mut averages, index) =
+        with_sampled(device, |gpu| (gpu.timeline.averages(since, now()), gpu.card.index))?;
+    averages.extend(driver::client_averages(index, since));
     let samples = averages.iter().map(|average| ProcessSample {
         pid: average.pid,
         timestamp: average.at,
@@ -48,7 +51,10 @@ pub fn samples(device: Handle, since: u64) -> Answer<Vec<ProcessSample>> {
 }
 
 pub fn busy_percent(device: Handle) -> Answer<u32> {
-    with_sampled(device, |gpu| gpu.timeline.busy_percent(now()))
+    let (placed, index) =
+        with_sampled(device, |gpu| (gpu.timeline.busy_percent(now()), gpu.card.index))?;
+    let of_clients = driver::client_averages(index, now() - SAMPLE_PERIOD);
+    Ok(of_clients.iter().fold(placed, |sum, average| sum + average.percent).min(100))
 }
 
 pub fn celsius(device: Handle) -> Answer<u32> {

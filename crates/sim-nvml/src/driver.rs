@@ -9,6 +9,7 @@ use gpuslice_sim::FOLDER_VARIABLE;
 use gpuslice_sim::folder::Folder;
 use gpuslice_sim::machine::{Gpu, Machine};
 use gpuslice_sim::models::Model;
+use gpuslice_sim::timeline::Average;
 
 use crate::abi::{Answer, Error, Handle, Memory};
 use crate::events::EventSet;
@@ -74,6 +75,13 @@ pub fn reap() {
 
 pub fn see_clients() {
     connection().iter_mut().for_each(|open| _ = open.folder.see_clients());
+}
+
+/// The samples of the CUDA clients' work on a GPU.
+pub fn client_averages(gpu: u32, since: u64) -> Vec<Average> {
+    let mut connection = connection();
+    let engine = connection.as_mut().and_then(|open| open.folder.engine(gpu).ok());
+    engine.map_or_else(Vec::new, |engine| engine.averages(since, gpuslice_sim::now()))
 }
 
 pub fn with_machine<T>(call: impl FnOnce(&Machine) -> Answer<T>) -> Answer<T> {

@@ -67,6 +67,11 @@ impl Clients {
         self.0.write_all_at(&memory_bytes.to_ne_bytes(), place)
     }
 
+    /// None for a row that is not taken, and 0 for a process that the caller cannot see.
+    pub(crate) fn pid(self, row: u64) -> Option<u32> {
+        ffi::holder(self.0, row).ok()?
+    }
+
     /// For each GPU, those that hold memory on it.
     pub fn list(self, gpus: usize) -> io::Result<Vec<Vec<Client>>> {
         let (mut lists, mut row) = (vec![Vec::new(); gpus], [0; ROW_BYTES]);

@@ -1,8 +1,9 @@
-//! Record locks, which tell who is alive and under which PID.
+//! Record locks, which tell who is alive and under which PID; the clock; and shared memory.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicU64;
 
 fn control(file: &File, command: i32, kind: i32, byte: u64) -> io::Result<libc::flock> {
     let (l_type, l_whence) = (kind as i16, libc::SEEK_SET as i16);
@@ -33,4 +34,56 @@ pub fn holder(file: &File, byte: u64) -> io::Result<Option<u32>> {
     // Unlike F_GETLK, this sees the caller's own lock too.
     let lock = control(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte)?;
     Ok((i32::from(lock.l_type) != libc::F_UNLCK).then_some(lock.l_pid.max(0).unsigned_abs()))
+}
+
+/// Nanoseconds on a clock that all processes share.
+pub fn uptime() -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is a timespec to fill.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// The real driver spins, which a few cores cannot afford; this is the next most punctual thing.
+pub fn sleep_until(time: u64) {
+    // SAFETY: these calls take and give only a number, which is the calling thread's own.
+    unsafe {
+        let slack = libc::prctl(libc::PR_GET_TIMERSLACK);
+        libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong);
+        std::thread::sleep(std::time::Duration::from_nanos(time.saturating_sub(uptime())));
+        libc::prctl(libc::PR_SET_TIMERSLACK, slack.max(0) as libc::c_ulong);
+    }
+}
+
+pub struct Mapping {
+    start: usize,
+    words: usize,
+}
+
+impl Mapping {
+    pub fn new(file: &File, words: usize) -> io::Result<Self> {
+        if file.metadata()?.len() < 8 * words as u64 {
+            return Err(io::Error::other("a file of the machine is cut short"));
+        }
+        let (anywhere, protection) = (std::ptr::null_mut(), libc::PROT_READ | libc::PROT_WRITE);
+        // SAFETY: with no address given, the mapping replaces nothing.
+        match unsafe {
+            libc::mmap(anywhere, 8 * words, protection, libc::MAP_SHARED, file.as_raw_fd(), 0)
+        } {
+            libc::MAP_FAILED => Err(io::Error::last_os_error()),
+            start => Ok(Self { start: start as usize, words }),
+        }
+    }
+
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the range is mapped and aligned while `self` lives, and is only used atomically.
+        unsafe { std::slice::from_raw_parts(self.start as *const AtomicU64, self.words) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows the mapping any more.
+        unsafe { libc::munmap(self.start as *mut _, 8 * self.words) };
+    }
 }

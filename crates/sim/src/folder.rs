@@ -1,6 +1,7 @@
 //! The machine on disk: an append-only journal, and the files a kernel would show.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::{self, File, OpenOptions};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader, Write};
@@ -10,6 +11,7 @@ use crate::clients::{self, Clients};
 use crate::machine::{Change, Machine, Process};
 use crate::models::Model;
 use crate::proc_entry::ProcEntry;
+use crate::shared_engine::{self, SharedEngine};
 use crate::spec::{Spec, format_uuid};
 
 const JOURNAL: &str = "journal";
@@ -26,6 +28,7 @@ pub struct Folder {
     partial_line: String,
     /// Whether each PID is a real process, so that made-up ones cost nothing to keep.
     real: HashMap<u32, bool>,
+    engines: HashMap<u32, SharedEngine>,
 }
 
 impl Folder {
@@ -42,6 +45,7 @@ impl Folder {
             write(&path.join(JOURNAL), format!("{HEADER}{spec}\n"))?;
         }
         clients::create(path)?;
+        spec.cards.iter().try_for_each(|card| shared_engine::create(path, card.index))?;
         let folder = Self::open(path)?;
         if folder.spec.cards != spec.cards {
             return Err(io::Error::other(format!(
@@ -67,6 +71,7 @@ impl Folder {
             journal,
             partial_line: String::new(),
             real: HashMap::new(),
+            engines: HashMap::new(),
         })
     }
 
@@ -84,6 +89,14 @@ impl Folder {
             );
         }
         Ok(&self.machine)
+    }
+
+    /// What runs the work of a GPU's CUDA clients.
+    pub fn engine(&mut self, gpu: u32) -> io::Result<&SharedEngine> {
+        Ok(match self.engines.entry(gpu) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(place) => place.insert(SharedEngine::open(&self.path, gpu)?),
+        })
     }
 
     /// Brings the machine's CUDA clients up to date.
@@ -142,6 +155,10 @@ impl Folder {
             clients.try_lock().map_err(|_| {
                 io::Error::other("the GPUs are in use: a process has NVML or CUDA open")
             })?;
+        }
+        if matches!(change, Change::ReloadDriver | Change::Reboot) {
+            (0..self.spec.cards.len() as u32)
+                .for_each(|gpu| _ = self.engine(gpu).map(|it| it.set_slice_setting(0)));
         }
         match change {
             Change::ReloadDriver => load_driver(&self.path)?,

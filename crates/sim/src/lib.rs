@@ -1,14 +1,18 @@
 //! A simulated machine with NVIDIA GPUs. It lives in a folder, so every process sees the same one.
 
 pub mod clients;
+pub mod engine;
 #[allow(unsafe_code)]
 mod ffi;
 pub mod folder;
 pub mod machine;
 pub mod models;
 mod proc_entry;
+pub mod shared_engine;
 pub mod spec;
 pub mod timeline;
+
+pub use ffi::sleep_until;
 
 /// The variable that names the machine's folder.
 pub const FOLDER_VARIABLE: &str = "GPUSLICE_SIM_DIR";

@@ -11,7 +11,7 @@ const BURST: u64 = 100_000;
 const TURN: u64 = 2_000;
 /// The driver's shortest sample period, a sixth of a second.
 pub const SAMPLE_PERIOD: u64 = 166_667;
-const SAMPLES_KEPT: u64 = 72;
+pub(crate) const SAMPLES_KEPT: u64 = 72;
 
 #[derive(Clone, Copy, Debug)]
 struct Span {

@@ -7,6 +7,7 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
 use gpuslice_sim::FOLDER_VARIABLE;
+use gpuslice_sim::engine::Timing;
 use gpuslice_sim::folder::Folder;
 use gpuslice_sim::spec::Spec;
 use rustix::process::{Pid, Signal, set_parent_process_death_signal, test_kill_process};
@@ -27,11 +28,27 @@ pub struct Args {
     /// Keep the machine in this folder, to use again or to change with `simctl`
     #[arg(long)]
     dir: Option<PathBuf>,
+    /// How long each context's turn on a GPU is [default: 2ms]
+    #[arg(long, value_name = "DURATION", value_parser = short_time)]
+    slice: Option<u64>,
+    /// What it costs to change from one context to another [default: 100us]
+    #[arg(long, value_name = "DURATION", value_parser = short_time)]
+    switch_cost: Option<u64>,
     /// Kill the command if the process that started it dies
     #[arg(long)]
     die_with_parent: bool,
     #[arg(last = true, required = true, value_name = "CMD")]
     command: Vec<OsString>,
+}
+
+/// In nanoseconds.
+fn short_time(text: &str) -> Result<u64> {
+    let time = humantime::parse_duration(text)?;
+    ensure!(
+        (Duration::from_micros(1)..=Duration::from_secs(1)).contains(&time),
+        "give from 1us to 1s"
+    );
+    Ok(time.as_nanos() as u64)
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -46,21 +63,50 @@ pub fn run(args: Args) -> Result<ExitCode> {
         "LD_LIBRARY_PATH cannot hold {}",
         libraries.display()
     );
-    Folder::create(&folder, &args.gpus)
-        .and_then(|_| LIBRARIES.iter().try_for_each(|(name, it)| install(&libraries, name, it)))
+    build(&folder, &args)
         .with_context(|| format!("cannot keep the machine in {}", folder.display()))?;
 
-    let mut search_path = OsString::from(libraries);
-    if let Some(inherited) = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty()) {
-        search_path.extend([":".into(), inherited]);
-    }
+    let before_inherited = |variable, folder: PathBuf| {
+        let inherited = env::var_os(variable).filter(|path| !path.is_empty());
+        let mut path = OsString::from(folder);
+        path.extend(inherited.into_iter().flat_map(|inherited| [":".into(), inherited]));
+        (variable, path)
+    };
+    // With no PATH, programs are looked for where the C library would look.
+    let programs = if env::var_os("PATH").is_some() { "bin" } else { "bin:/bin:/usr/bin" };
+    let paths = [
+        before_inherited("LD_LIBRARY_PATH", libraries),
+        before_inherited("PATH", folder.join(programs)),
+    ];
     if args.die_with_parent {
         set_parent_process_death_signal(Some(Signal::KILL))?;
     }
     let variables = [(FOLDER_VARIABLE, &folder), (MACHINE_ROOT_VARIABLE, &folder)];
     let mut command = Command::new(program);
-    command.args(arguments).envs(variables).env("LD_LIBRARY_PATH", search_path);
+    command.args(arguments).envs(variables).envs(paths);
     Ok(super::become_command(&mut command))
+}
+
+fn build(folder: &Path, args: &Args) -> io::Result<()> {
+    let mut machine = Folder::create(folder, &args.gpus)?;
+    if args.slice.or(args.switch_cost).is_some() {
+        let usual = Timing::default();
+        let timing = Timing {
+            slice: args.slice.unwrap_or(usual.slice),
+            switch: args.switch_cost.unwrap_or(usual.switch),
+        };
+        args.gpus
+            .cards
+            .iter()
+            .try_for_each(|card| machine.engine(card.index).map(|it| it.set_timing(timing)))?;
+    }
+    let smi = folder.join("bin").join(super::sim_smi::NAME);
+    if !smi.exists() {
+        fs::create_dir_all(folder.join("bin"))?;
+        _ = fs::remove_file(&smi);
+        _ = std::os::unix::fs::symlink(env::current_exe()?, smi);
+    }
+    LIBRARIES.iter().try_for_each(|(name, content)| install(&folder.join("lib"), name, content))
 }
 
 /// Replaces the file rather than writing into it, since running processes may have it mapped.

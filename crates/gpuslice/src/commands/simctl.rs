@@ -81,10 +81,15 @@ pub fn run(Args { dir, action }: Args) -> Result<()> {
         }
         Action::Record => {
             let now = gpuslice_sim::now();
-            let seconds: Vec<_> =
+            let mut seconds: Vec<_> =
                 folder.machine()?.gpus.iter().map(|gpu| gpu.timeline.record(now)).collect();
+            let mut slices = Vec::new();
+            for (gpu, seconds) in (0..).zip(&mut seconds) {
+                seconds.extend(folder.engine(gpu)?.record());
+                slices.push(folder.engine(gpu)?.timing().slice as f64 / 1e9);
+            }
             return Ok(say_json(
-                &serde_json::json!({"unix_seconds": now as f64 / 1e6, "gpu_seconds": seconds}),
+                &serde_json::json!({"unix_seconds": now as f64 / 1e6, "gpu_seconds": seconds, "slice_seconds": slices}),
             )?);
         }
         Action::Exit { pid } => Change::Exit { pid },

@@ -8,10 +8,11 @@ use std::ffi::{CStr, c_char};
 use gpuslice_sim::CUDA_VERSION;
 
 use crate::abi::*;
+use crate::capture::CAPTURE_MODE;
 use crate::contexts::{self, top};
-use crate::driver::{self, with};
+use crate::driver::{self, Driver, with};
 use crate::graphs::Node;
-use crate::streams::{CAPTURE_MODE, synchronize};
+use crate::streams::{LEGACY, PER_THREAD, synchronize, wait};
 use crate::vmm::whole_pages;
 use resolver::Variant;
 
@@ -33,14 +34,17 @@ fn fill<T: Copy>(start: *mut T, capacity: usize, items: &[T]) -> Answer<usize> {
     Ok(count)
 }
 
-type Arguments<'a> = Option<&'a Option<&'a u64>>;
+/// Of setting and copying.
+const BYTES_A_NANOSECOND: u64 = 500;
 
-/// A kernel named `spin` takes as many nanoseconds as its first argument says, and any other none.
+/// A kernel named `spin` takes as many nanoseconds as its first argument says.
+fn duration(driver: &Driver, function: Handle, arguments: Arguments) -> Answer<u64> {
+    let spins = driver.functions.get(&function).ok_or(Error::InvalidHandle)? == "spin";
+    Ok(if spins { *given(*given(arguments)?)? } else { 0 })
+}
+
 fn launch(function: Handle, stream: Handle, arguments: Arguments) -> Answer {
-    with(|it| {
-        let spins = it.functions.get(&function).ok_or(Error::InvalidHandle)? == "spin";
-        it.launch(stream, if spins { *given(*given(arguments)?)? } else { 0 })
-    })
+    wait(|it| it.launch(stream, duration(it, function, arguments)?))
 }
 
 export! {
@@ -105,10 +109,10 @@ export! {
         put(out, || with(|it| Ok(it.context(if context == 0 { top() } else { context })?.device)))
     }
     [cuCtxSetLimit 3010] (which: u32, value: u64) { with(|it| it.set_limit(which, value)) }
-    [cuCtxSynchronize 2000] () { synchronize(None) }
+    [cuCtxSynchronize 2000] () { synchronize(|it| it.end_of(None)) }
     [cuCtxSynchronize_v2 13000] (context: Handle) {
         contexts::push(if context == 0 { top() } else { context });
-        synchronize(None).and(contexts::pop().map(drop))
+        synchronize(|it| it.end_of(None)).and(contexts::pop().map(drop))
     }
 
     [cuModuleLoad 2000, cuModuleLoadData 2000, cuModuleLoadFatBinary 2000] (out: Out<Handle>, _image: usize) {
@@ -120,25 +124,41 @@ export! {
     [cuModuleGetFunction 2000] (out: Out<Handle>, module: Handle, name: *const c_char) {
         put(out, || with(|it| it.function(module, text(name)?)))
     }
-    [cuLaunchKernel 4000, cuLaunchKernel_ptsz 7000]
-    (function: Handle, _gx: u32, _gy: u32, _gz: u32, _bx: u32, _by: u32, _bz: u32, _shared: u32, stream: Handle, arguments: Arguments, _extra: usize) {
-        launch(function, stream, arguments)
+    [cuLaunchKernel 4000, cuLaunchKernel_ptsz 7000, cuLaunchCooperativeKernel 9000, cuLaunchCooperativeKernel_ptsz 9000]
+    (function: Handle, _gx: u32, _gy: u32, _gz: u32, _bx: u32, _by: u32, _bz: u32, _shared: u32, stream: Handle, arguments: Arguments) {
+        launch(function, named(stream), arguments)
+    }
+    [cuLaunchKernelEx 11060, cuLaunchKernelEx_ptsz 11060] (config: Option<&LaunchConfig>, function: Handle, arguments: Arguments) {
+        launch(function, named(given(config)?.stream), arguments)
+    }
+    [cuMemsetD8_v2 3020, cuMemsetD8_v2_ptds 7000, cuMemsetD32_v2 3020, cuMemsetD32_v2_ptds 7000, cuMemcpyDtoD_v2 3020, cuMemcpyDtoD_v2_ptds 7000]
+    (_to: u64, _from: u64, count: u64) {
+        wait(|it| it.launch(named(0), count / BYTES_A_NANOSECOND))
+    }
+    [cuMemsetD8Async 3020, cuMemsetD8Async_ptsz 7000, cuMemsetD32Async 3020, cuMemsetD32Async_ptsz 7000, cuMemcpyDtoDAsync_v2 3020, cuMemcpyDtoDAsync_v2_ptsz 7000]
+    (_to: u64, _from: u64, count: u64, stream: Handle) {
+        wait(|it| it.launch(named(stream), count / BYTES_A_NANOSECOND))
+    }
+    [cuMemcpyHtoD_v2 3020, cuMemcpyHtoD_v2_ptds 7000, cuMemcpyDtoH_v2 3020, cuMemcpyDtoH_v2_ptds 7000] () { wait(|it| it.end_of(Some(named(0))).map(Some)) }
+
+    [cuEventCreate 2000] (out: Out<Handle>, flags: u32) { put(out, || with(|it| it.create_event(flags))) }
+    [cuEventDestroy_v2 4000] (event: Handle) { with(|it| it.events.remove(&event).map(drop).ok_or(Error::InvalidHandle)) }
+    [cuEventRecord 2000, cuEventRecord_ptsz 7000] (event: Handle, stream: Handle) { wait(|it| it.record(event, named(stream))) }
+    [cuEventQuery 2000] (event: Handle) { with(|it| it.goal_of(event))?.map_or(Ok(()), |_| Err(Error::NotReady)) }
+    [cuEventSynchronize 2000] (event: Handle) { with(|it| it.goal_of(event))?.map_or(Ok(()), |goal| synchronize(|_| Ok(goal))) }
+    [cuEventElapsedTime 2000, cuEventElapsedTime_v2 12080] (out: Out<f32>, start: Handle, end: Handle) {
+        put(out, || with(|it| it.elapsed_milliseconds(start, end)))
     }
 
-    [cuStreamCreate 2000] (out: Out<Handle>, _flags: u32) { put(out, || with(|it| it.create_stream())) }
-    [cuStreamCreateWithPriority 5050] (out: Out<Handle>, _flags: u32, _priority: i32) { put(out, || with(|it| it.create_stream())) }
+    [cuStreamCreate 2000, cuStreamCreateWithPriority 5050] (out: Out<Handle>, flags: u32) { put(out, || with(|it| it.create_stream(flags))) }
     [cuStreamDestroy_v2 4000] (stream: Handle) { with(|it| it.streams.remove(&stream).map(drop).ok_or(Error::InvalidHandle)) }
-    [cuStreamGetDevice 12080, cuStreamGetDevice_ptsz 12080] (stream: Handle, out: Out<Ordinal>) { put(out, || with(|it| it.stream_device(stream))) }
-    [cuStreamSynchronize 2000, cuStreamSynchronize_ptsz 7000] (stream: Handle) { synchronize(Some(stream)) }
-    [cuStreamQuery 2000, cuStreamQuery_ptsz 7000] (stream: Handle) {
-        with(|it| it.time_left(Some(stream)))?.is_zero().then_some(()).ok_or(Error::NotReady)
-    }
-    [cuStreamBeginCapture_v2 10010] (stream: Handle, mode: u32) { with(|it| it.begin_capture(stream, mode)) }
-    [cuStreamBeginCapture_v2_ptsz 10010] (stream: Handle, mode: u32) { with(|it| it.begin_capture(stream.max(2), mode)) }
-    [cuStreamEndCapture 10000, cuStreamEndCapture_ptsz 10000] (stream: Handle, out: Out<Handle>) { put(out, || with(|it| it.end_capture(stream))) }
-    [cuStreamIsCapturing 10000, cuStreamIsCapturing_ptsz 10000] (stream: Handle, out: Out<u32>) {
-        put(out, || with(|it| Ok(it.stream(stream)?.capture_status())))
-    }
+    [cuStreamGetDevice 12080, cuStreamGetDevice_ptsz 12080] (stream: Handle, out: Out<Ordinal>) { put(out, || with(|it| it.stream_device(named(stream)))) }
+    [cuStreamSynchronize 2000, cuStreamSynchronize_ptsz 7000] (stream: Handle) { synchronize(|it| it.end_of(Some(named(stream)))) }
+    [cuStreamQuery 2000, cuStreamQuery_ptsz 7000] (stream: Handle) { with(|it| it.end_of(Some(named(stream))).and_then(|goal| it.query(goal))) }
+    [cuStreamWaitEvent 3020, cuStreamWaitEvent_ptsz 7000] (stream: Handle, event: Handle) { wait(|it| it.wait_for_event(named(stream), event)) }
+    [cuStreamBeginCapture_v2 10010, cuStreamBeginCapture_v2_ptsz 10010] (stream: Handle, mode: u32) { with(|it| it.begin_capture(named(stream), mode)) }
+    [cuStreamEndCapture 10000, cuStreamEndCapture_ptsz 10000] (stream: Handle, out: Out<Handle>) { put(out, || with(|it| it.end_capture(named(stream)))) }
+    [cuStreamIsCapturing 10000, cuStreamIsCapturing_ptsz 10000] (stream: Handle, out: Out<u32>) { put(out, || with(|it| it.capture_status(named(stream)))) }
     [cuThreadExchangeStreamCaptureMode 10010] (mode: Option<&mut u32>) { given(mode).map(|mode| *mode = CAPTURE_MODE.replace(*mode)) }
 
     [cuMemGetInfo_v2 3020] (free: Out<u64>, total: Out<u64>) {
@@ -196,12 +216,12 @@ export! {
     [cuMemPoolGetAttribute 11020] (pool: Handle, which: u32, value: Out<u64>) { put(value, || with(|it| it.pool(pool)?.attribute(which))) }
     [cuMemPoolSetAttribute 11020] (pool: Handle, which: u32, value: Option<&u64>) { with(|it| it.pool(pool)?.set_attribute(which, *given(value)?)) }
     [cuMemAllocAsync 11020, cuMemAllocAsync_ptsz 11020] (out: Out<u64>, bytes: u64, stream: Handle) {
-        put(out, || with(|it| it.allocate_in_stream(bytes, None, stream)))
+        put(out, || with(|it| it.allocate_in_stream(bytes, None, named(stream))))
     }
     [cuMemAllocFromPoolAsync 11020, cuMemAllocFromPoolAsync_ptsz 11020] (out: Out<u64>, bytes: u64, pool: Handle, stream: Handle) {
-        put(out, || with(|it| it.allocate_in_stream(bytes, Some(pool), stream)))
+        put(out, || with(|it| it.allocate_in_stream(bytes, Some(pool), named(stream))))
     }
-    [cuMemFreeAsync 11020, cuMemFreeAsync_ptsz 11020] (address: u64, stream: Handle) { with(|it| it.free_in_stream(address, stream)) }
+    [cuMemFreeAsync 11020, cuMemFreeAsync_ptsz 11020] (address: u64, stream: Handle) { with(|it| it.free_in_stream(address, named(stream))) }
 
     [cuMemGetAllocationGranularity 10020] (out: Out<u64>, _properties: usize, _which: u32) { put(out, || Ok(PAGE)) }
     [cuMemAddressReserve 10020] (out: Out<u64>, bytes: u64, _alignment: u64, _hint: u64, _flags: u64) {
@@ -230,6 +250,10 @@ export! {
             Ok(handle)
         })
     }
+    [cuGraphAddKernelNode 10000, cuGraphAddKernelNode_v2 12000] (out: Out<Handle>, graph: Handle, _after: usize, _count: usize, node: Option<&KernelNode>) {
+        let &KernelNode { function, arguments, .. } = given(node)?;
+        put(out, || with(|it| it.add_node(graph, Node::Kernel { nanoseconds: duration(it, function, arguments)? })))
+    }
     [cuGraphAddMemFreeNode 11040] (out: Out<Handle>, graph: Handle, _after: usize, _count: usize, address: u64) {
         put(out, || with(|it| it.add_node(graph, Node::Free { address })))
     }
@@ -255,7 +279,7 @@ export! {
         done
     }
     [cuGraphUpload 11010, cuGraphUpload_ptsz 11010] (executable: Handle, _stream: Handle) { with(|it| it.upload(executable)) }
-    [cuGraphLaunch 10000, cuGraphLaunch_ptsz 10000] (executable: Handle, stream: Handle) { with(|it| it.launch_graph(executable, stream)) }
+    [cuGraphLaunch 10000, cuGraphLaunch_ptsz 10000] (executable: Handle, stream: Handle) { wait(|it| it.launch_graph(executable, named(stream))) }
     [cuGraphExecDestroy 10000] (executable: Handle) { with(|it| given(it.executables.remove(&executable)).map(drop)) }
     [cuDeviceGraphMemTrim 11040] (device: Ordinal) { with(|it| it.trim_graph_cache(device)) }
     [cuDeviceGetGraphMemAttribute 11040] (device: Ordinal, which: u32, value: Out<u64>) {

@@ -30,6 +30,16 @@ macro_rules! export {
         mod $symbol {
             use super::*;
 
+            /// What a stream's handle means to this variant.
+            #[allow(dead_code)]
+            fn named(stream: Handle) -> Handle {
+                match stream {
+                    0 if stringify!($symbol).contains("_pt") => PER_THREAD,
+                    0 => LEGACY,
+                    _ => stream,
+                }
+            }
+
             fn answer($($name: $type),*) -> Answer $body
 
             #[inline(never)]

@@ -1,0 +1,96 @@
+//! Events. One is stamped when the GPU comes to it, so the time between two includes other
+//! contexts' turns.
+
+use crate::abi::*;
+use crate::capture::Capture;
+use crate::contexts::top;
+use crate::driver::Driver;
+use crate::streams::{Goal, SHORTEST_WORK};
+
+const DISABLE_TIMING: u32 = 2;
+
+pub struct Event {
+    pub context: Handle,
+    is_timed: bool,
+    state: State,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    Unrecorded,
+    Queued(Goal),
+    Stamped(u64),
+    Captured(Capture),
+}
+
+impl Driver {
+    fn event(&mut self, handle: Handle) -> Answer<&mut Event> {
+        self.events.get_mut(&handle).ok_or(Error::InvalidHandle)
+    }
+
+    pub fn create_event(&mut self, flags: u32) -> Answer<Handle> {
+        self.current_device()?;
+        let (handle, is_timed) = (self.new_handle(), flags & DISABLE_TIMING == 0);
+        self.events.insert(handle, Event { context: top(), is_timed, state: State::Unrecorded });
+        Ok(handle)
+    }
+
+    pub fn record(&mut self, event: Handle, stream: Handle) -> Answer<Option<Goal>> {
+        if self.event(event)?.context != self.stream(stream)?.context {
+            return Err(Error::InvalidHandle);
+        }
+        if let Some(capture) = self.stream(stream)?.capture {
+            self.event(event)?.state = State::Captured(capture);
+            return Ok(None);
+        }
+        let full = self.launch(stream, SHORTEST_WORK)?;
+        self.event(event)?.state =
+            State::Queued((self.stream_device(stream)?, self.stream(stream)?.ends));
+        Ok(full)
+    }
+
+    /// Waiting for a captured event joins its capture. An event of another GPU is waited for here.
+    pub fn wait_for_event(&mut self, stream: Handle, event: Handle) -> Answer<Option<Goal>> {
+        let (state, device, stream) =
+            (self.event(event)?.state, self.stream_device(stream)?, self.stream(stream)?);
+        match state {
+            State::Captured(capture) => _ = stream.capture.get_or_insert(capture),
+            State::Queued((on, position)) if on == device => {
+                stream.ends = stream.ends.max(position)
+            }
+            State::Queued(elsewhere) => return Ok(Some(elsewhere)),
+            State::Unrecorded | State::Stamped(_) => {}
+        }
+        Ok(None)
+    }
+
+    /// What is left to wait for, if anything.
+    pub fn goal_of(&mut self, handle: Handle) -> Answer<Option<Goal>> {
+        self.refuse_during_capture()?;
+        match self.event(handle)?.state {
+            State::Captured(captured) => {
+                _ = self.break_captures(|capture| capture.graph == captured.graph);
+                Err(Error::CapturedEvent)
+            }
+            State::Queued((device, position)) => {
+                let (context, _) = self.on_gpu(device, |context| *context)?;
+                if context.served < position {
+                    return Ok(Some((device, position)));
+                }
+                let time = self.device(device)?.engine.time_of(&context, position);
+                self.event(handle)?.state = State::Stamped(time);
+                Ok(None)
+            }
+            State::Unrecorded | State::Stamped(_) => Ok(None),
+        }
+    }
+
+    pub fn elapsed_milliseconds(&mut self, start: Handle, end: Handle) -> Answer<f32> {
+        let mut stamp = |handle| match (self.goal_of(handle)?, self.event(handle)?) {
+            (Some(_), _) => Err(Error::NotReady),
+            (_, Event { is_timed: true, state: State::Stamped(time), .. }) => Ok(*time as i64),
+            _ => Err(Error::InvalidHandle),
+        };
+        Ok(((stamp(end)? - stamp(start)?) as f64 / 1e6) as f32)
+    }
+}
