@@ -1,6 +1,7 @@
 /* Linked straight to the driver, as a tenant with 1 GiB. The frameworks' habits, case by case. */
 #define _GNU_SOURCE
 #include <cuda.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <nvml.h>
 #include <pthread.h>
@@ -148,6 +149,18 @@ static void a_cache_is_trimmed_without_breaking_a_capture(void) {
   OK(cuMemFree(block));
 }
 
+static void a_free_that_is_still_queued_is_waited_for(void) {
+  CUmodule module;
+  CUfunction spin;
+  CUdeviceptr block;
+  cuuint64_t nanoseconds = 50000000;
+  OK(cuModuleLoadData(&module, ""));
+  OK(cuModuleGetFunction(&spin, module, "spin"));
+  OK(cuMemAllocAsync(&block, MOST, NULL));
+  OK(cuLaunchKernel(spin, 1, 1, 1, 1, 1, 1, 0, NULL, (void *[]){&nanoseconds}, NULL));
+  OK(cuMemFreeAsync(block, NULL));
+}
+
 static CUgraph allocating(size_t bytes, CUdeviceptr *address) {
   CUgraph graph;
   CUgraphNode node;
@@ -177,6 +190,15 @@ static void graphs(void) {
     CHECK(!has_room());
     OK(cuMemFreeAsync(address, NULL));
   }
+
+  /* Each fits by itself, and has been seen to. */
+  CUgraphExec second;
+  CUdeviceptr unused;
+  OK(cuGraphInstantiate(&second, allocating(MOST, &unused), 0));
+  OK(cuGraphUpload(second, NULL));
+  OK(cuGraphLaunch(executable, NULL));
+  REFUSED(cuGraphLaunch(second, NULL));
+  OK(cuMemFreeAsync(address, NULL));
 }
 
 static atomic_int holders;
@@ -193,10 +215,57 @@ static void *race(void *unused) {
   return unused;
 }
 
+/* Two of these fit together, so neither is ever refused. */
+static void *share_a_pool(void *unused) {
+  OK(cuCtxSetCurrent(primary));
+  for (int round = 0; round < 2000; round++) {
+    CUdeviceptr block;
+    OK(cuMemAllocAsync(&block, 384 * MIB, NULL));
+    OK(cuMemFreeAsync(block, NULL));
+    OK(cuStreamSynchronize(NULL));
+  }
+  return unused;
+}
+
+static void together(int count, void *(*work)(void *)) {
+  pthread_t workers[4];
+  for (int at = 0; at < count; at++) OK(pthread_create(&workers[at], NULL, work, NULL));
+  for (int at = 0; at < count; at++) OK(pthread_join(workers[at], NULL));
+}
+
+static atomic_int is_watching;
+
+static void *watch_memory(void *unused) {
+  size_t available, total;
+  nvmlDevice_t device;
+  nvmlMemory_t memory;
+  OK(cuCtxSetCurrent(primary));
+  OK(nvmlDeviceGetHandleByIndex(0, &device));
+  while (is_watching) OK(cuMemGetInfo(&available, &total) | nvmlDeviceGetMemoryInfo(device, &memory));
+  return unused;
+}
+
+/* A child would hang if the other thread had held the loader's lock at the fork. */
+static void forks_beside_a_monitor(void) {
+  pthread_t monitor;
+  int status;
+  is_watching = 1;
+  OK(pthread_create(&monitor, NULL, watch_memory, NULL));
+  for (int round = 0; round < 400; round++) {
+    if (fork() == 0) _exit(alarm(20) || !dlopen("libresolv.so.2", RTLD_NOW));
+    CHECK(wait(&status) > 0 && status == 0);
+  }
+  is_watching = 0;
+  OK(pthread_join(monitor, NULL));
+}
+
 static void threads(void) {
-  pthread_t racers[4];
-  for (int at = 0; at < 4; at++) OK(pthread_create(&racers[at], NULL, race, NULL));
-  for (int at = 0; at < 4; at++) OK(pthread_join(racers[at], NULL));
+  cuuint64_t nothing = 0;
+  CUmemoryPool pool;
+  OK(cuDeviceGetDefaultMemPool(&pool, 0));
+  OK(cuMemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &nothing));
+  together(4, race);
+  together(2, share_a_pool);
 }
 
 /* Runs this program again in a child, and returns once that has said a word. */
@@ -251,7 +320,8 @@ int main(int count, char **arguments) {
   }
   void (*cases[])(void) = {errno_is_kept,  queries, contexts, what_is_free,
                            virtual_memory, a_cache_is_trimmed_without_breaking_a_capture,
-                           threads,        graphs,  processes};
+                           threads,        graphs,  a_free_that_is_still_queued_is_waited_for,
+                           forks_beside_a_monitor, processes};
   for (size_t at = 0; at < sizeof cases / sizeof *cases; at++) {
     cases[at]();
     CHECK(has_room());

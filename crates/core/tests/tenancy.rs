@@ -211,6 +211,15 @@ fn a_pod_that_started_while_limits_were_off_is_reported_and_never_evicted() {
     between.register.limits_turned_off();
     assert_eq!(between.hold(2000, false, 100), reports);
 
+    // Another plugin has given the slots of a tenant on record to this pod.
+    let mut successor = Rig::new(EVICTING, &["G0::0"]);
+    let (folder, record) =
+        successor.register.records().map(|(name, it)| (name.clone(), it.clone())).next().unwrap();
+    successor.register =
+        Register::new([(folder, Record { pod_uid: Some("other".into()), ..record })]);
+    assert_eq!(successor.hold(2000, false, 100), reports);
+    assert!(!successor.started().is_mounted);
+
     let mut opted_out = Rig::new(EVICTING, &["G0::0"]);
     opted_out.annotate("research", None, Some("false"));
     opted_out.started();

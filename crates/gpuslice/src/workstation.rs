@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use gpuslice_core::hardware::MIB;
 use gpuslice_core::usage::report::{GpuUsage, Usage};
 use gpuslice_stand_in::Running;
@@ -27,6 +27,7 @@ pub struct Workstation {
     pub uuid: String,
     pub description: String,
     pub budget_mib: u64,
+    pub deadline: Option<Instant>,
 }
 
 /// None if `found` gives nothing in time.
@@ -89,11 +90,13 @@ impl Workstation {
                 .map_or(u64::MAX, |it| it / REPLICAS / MIB)
                 .min(LARGEST_BUDGET_MIB),
             uuid: shared.uuid,
+            deadline: None,
         })
     }
 
     /// `gpuslice run`, up to the command.
     pub fn run(&self) -> Result<Command> {
+        ensure!(self.deadline.is_none_or(|deadline| Instant::now() < deadline), "no time is left");
         let mut command = gpuslice(&self.folder, self.simulated)?;
         command.args(["run", "--memory", &format!("{}Mi", self.budget_mib), "--state-dir"]);
         command.arg(self.folder.join("state")).arg("--");

@@ -20,10 +20,13 @@ const UNKNOWN_CALLS: usize = 3;
 
 const ACCOUNT_HEADER_WORDS: usize = 16;
 const ACCOUNT_WORDS: usize = ACCOUNT_HEADER_WORDS + SEATS;
-const TURNOVER: usize = 0;
+const ENDED_CONTEXTS: usize = 0;
 const REFUSALS: usize = 1;
 const LAST_REFUSED: usize = 2;
 const CONTEXT_ESTIMATE: usize = 3;
+/// The most bytes held, and the complement of the least, since the agent last zeroed both.
+const HIGHEST: usize = 4;
+const LOWEST: usize = 5;
 
 const BYTE_BITS: u32 = 48;
 const MOST_BYTES: u64 = (1 << BYTE_BITS) - 1;
@@ -32,6 +35,11 @@ const ATTEMPTS: u32 = 16;
 
 pub const fn words(devices: usize) -> usize {
     HEADER_WORDS + devices * ACCOUNT_WORDS
+}
+
+/// The two words of a device's range, which the agent zeroes after each look.
+pub const fn range_words(device: usize) -> usize {
+    words(device) + HIGHEST
 }
 
 /// The words of a new file.
@@ -52,11 +60,11 @@ impl Use {
         Self { bytes: bytes.min(LARGEST_CHARGE), contexts: 0 }
     }
 
-    pub(crate) fn to_word(self) -> u64 {
+    fn to_word(self) -> u64 {
         self.contexts.min(u16::MAX.into()) << BYTE_BITS | self.bytes.min(MOST_BYTES)
     }
 
-    pub(crate) fn from_word(word: u64) -> Self {
+    fn from_word(word: u64) -> Self {
         Self { bytes: word & MOST_BYTES, contexts: word >> BYTE_BITS }
     }
 
@@ -112,7 +120,10 @@ impl<'a> Ledger<'a> {
 
     /// Returns what a dead process held. The caller holds the seat's lock.
     pub fn clear_seat(self, seat: usize) {
-        self.accounts().filter_map(|it| it.word(seat)).for_each(|word| word.store(0, SeqCst));
+        for account in self.accounts() {
+            let held = account.word(seat).map_or(0, |word| word.swap(0, SeqCst));
+            account.count_ended(Use::from_word(held));
+        }
     }
 
     pub fn holds_anything(self, seat: usize) -> bool {
@@ -143,33 +154,48 @@ impl<'a> Account<'a> {
             if !fits(self.total().plus(more)) {
                 return false;
             }
-            self.add(seat, more);
-            if fits(self.total()) {
+            if fits(self.add(seat, more)) {
                 return true;
             }
-            self.remove(seat, more);
+            self.word(seat).inspect(|word| _ = word.fetch_sub(more.to_word(), SeqCst));
             (0..(seat as u32 % 16 + 1) * attempt).for_each(|_| core::hint::spin_loop());
         }
         false
     }
 
-    pub fn add(self, seat: usize, more: Use) {
-        let bytes = more.bytes.wrapping_add(more.contexts.wrapping_mul(self.context_estimate()));
-        self.words[TURNOVER].fetch_add(bytes, Relaxed);
-        if let Some(word) = self.word(seat) {
-            word.fetch_add(more.to_word(), SeqCst);
+    /// Returns the total with it.
+    pub fn add(self, seat: usize, more: Use) -> Use {
+        self.word(seat).inspect(|word| _ = word.fetch_add(more.to_word(), SeqCst));
+        let total = self.total();
+        // The total is lowest just before something is added.
+        let marks = [total.bytes, !total.bytes.saturating_sub(more.bytes)];
+        for (word, mark) in [&self.words[HIGHEST], &self.words[LOWEST]].into_iter().zip(marks) {
+            if word.load(Relaxed) < mark {
+                word.fetch_max(mark, Relaxed);
+            }
         }
+        total
     }
 
     pub fn remove(self, seat: usize, less: Use) {
-        if let Some(word) = self.word(seat) {
-            word.fetch_sub(less.to_word(), SeqCst);
+        self.word(seat).inspect(|word| _ = word.fetch_sub(less.to_word(), SeqCst));
+        self.count_ended(less);
+    }
+
+    fn count_ended(self, Use { contexts, .. }: Use) {
+        if contexts > 0 {
+            self.words[ENDED_CONTEXTS].fetch_add(1, SeqCst);
         }
     }
 
-    /// All the bytes ever added, wrapping. It bounds how far the total moved between two looks.
-    pub fn turnover(self) -> u64 {
-        self.words[TURNOVER].load(Relaxed)
+    /// Changes whenever a context ends, which outdates any measurement of the overhead.
+    pub fn generation(self) -> u16 {
+        self.words[ENDED_CONTEXTS].load(Relaxed) as u16
+    }
+
+    /// The least and the most bytes that were held around additions since the agent last looked.
+    pub fn range(self) -> (u64, u64) {
+        (!self.words[LOWEST].load(Relaxed), self.words[HIGHEST].load(Relaxed))
     }
 
     /// What a context is charged until the agent has measured it.

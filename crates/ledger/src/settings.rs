@@ -3,7 +3,6 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::ledger::Use;
 use crate::{FORMAT_VERSION, MOST_DEVICES};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"gpuslset");
@@ -41,26 +40,32 @@ pub fn overhead_word(device: usize) -> usize {
 pub struct Overhead {
     pub bytes: u64,
     /// How many contexts there were then; 0 if nothing has been measured.
-    pub contexts: u64,
+    pub contexts: u16,
+    /// The ledger's, then.
+    pub generation: u16,
 }
 
 impl Overhead {
-    /// One word, so that a reader never pairs one measurement's bytes with another's contexts.
+    /// One word, so that a reader never mixes two measurements. The bytes go as KiB.
     pub fn to_word(self) -> u64 {
-        Use { bytes: self.bytes, contexts: self.contexts }.to_word()
+        let kibibytes = (self.bytes >> 10).min(u32::MAX.into());
+        u64::from(self.generation) << 48 | u64::from(self.contexts) << 32 | kibibytes
     }
 
     fn from_word(word: u64) -> Self {
-        let Use { bytes, contexts } = Use::from_word(word);
-        Self { bytes, contexts }
+        Self {
+            bytes: u64::from(word as u32) << 10,
+            contexts: (word >> 32) as u16,
+            generation: (word >> 48) as u16,
+        }
     }
 
-    /// What so many contexts are charged now. Those that have ended take their part with them and
-    /// new ones cost `estimate`, so this stays about right while the agent is down.
-    pub fn of(self, contexts: u64, estimate: u64) -> u64 {
-        match contexts.checked_sub(self.contexts) {
+    /// What so many contexts are charged now. New ones cost `estimate`, and so do all once one has
+    /// ended, since its part is not known. So nobody inherits a dead process's overhead.
+    pub fn of(self, contexts: u64, generation: u16, estimate: u64) -> u64 {
+        match contexts.checked_sub(self.contexts.into()).filter(|_| generation == self.generation) {
             Some(newer) => self.bytes.saturating_add(newer.saturating_mul(estimate)),
-            None => self.bytes.checked_div(self.contexts).unwrap_or(0) * contexts,
+            None => contexts.saturating_mul(estimate),
         }
     }
 }

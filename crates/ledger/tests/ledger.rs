@@ -107,13 +107,13 @@ fn format_1_keeps_its_words() {
     stored[..4].copy_from_slice(&[0x7465_736c_7375_7067, 1, 1, 1]);
     stored[16..19].copy_from_slice(&[1, 0xff, 4096]);
     assert!(settings::compose(true, &[(uuid, 4096)]).eq(stored));
-    stored[settings::overhead_word(0)] = 2 << 48 | 300;
+    stored[settings::overhead_word(0)] = 7 << 48 | 2 << 32 | 3;
     let words = shared(stored);
     let device = Settings::new(&words).unwrap().devices().next().unwrap();
     assert_eq!((device.uuid(), device.budget()), (uuid, 4096));
     assert_eq!(
         (stored[19], device.overhead()),
-        (2 << 48 | 300, Overhead { bytes: 300, contexts: 2 })
+        (device.overhead().to_word(), Overhead { bytes: 3072, contexts: 2, generation: 7 })
     );
 
     let words = shared(ledger::compose(2));
@@ -122,18 +122,28 @@ fn format_1_keeps_its_words() {
     ledger.take_seat(5);
     ledger.unknown_calls().store(9, SeqCst);
     account.set_context_estimate(100);
-    account.add(5, Use { bytes: 7, contexts: 1 });
+    account.add(5, Use { bytes: 7, contexts: 2 });
+    account.remove(5, Use::CONTEXT);
     account.record_refusal(33);
     let set = words.iter().map(|word| word.load(SeqCst)).enumerate().filter(|(_, it)| *it != 0);
     let header = [(0, 0x6764_6c6c_7375_7067), (1, 1), (2, 6), (3, 9)];
-    let second = [(1056, 107), (1057, 1), (1058, 33), (1059, 100), (1077, 1 << 48 | 7)];
+    let second = [
+        (1056, 1),
+        (1057, 1),
+        (1058, 33),
+        (1059, 100),
+        (1060, 7),
+        (1061, u64::MAX),
+        (1077, 1 << 48 | 7),
+    ];
     assert_eq!((words.len(), set.collect()), (2096, [&header[..], &second].concat()));
     assert!(Ledger::new(&words[..2095], 2).is_none());
 }
 
 #[test]
 fn overhead_follows_the_contexts() {
-    let measured = Overhead { bytes: 900, contexts: 3 };
-    assert_eq!([0, 1, 3, 5].map(|contexts| measured.of(contexts, 100)), [0, 300, 900, 1100]);
-    assert_eq!(Overhead::default().of(2, 100), 200);
+    let measured = Overhead { bytes: 900, contexts: 3, generation: 1 };
+    assert_eq!([0, 1, 3, 5].map(|contexts| measured.of(contexts, 1, 100)), [0, 100, 900, 1100]);
+    assert_eq!(measured.of(3, 2, 100), 300);
+    assert_eq!(Overhead::default().of(2, 0, 100), 200);
 }

@@ -5,6 +5,7 @@ use core::cell::Cell;
 pub type Status = u32;
 pub const SUCCESS: Status = 0;
 pub const OUT_OF_MEMORY: Status = 2;
+pub const NOT_READY: Status = 600;
 
 /// A context, stream, pool, graph or array.
 pub type Handle = usize;
@@ -13,6 +14,7 @@ pub type Ordinal = i32;
 /// A pointer that the driver writes through. It is passed on, and read once the call has succeeded.
 pub type Out<'a, T> = Option<&'a Cell<T>>;
 
+pub const LEGACY_STREAM: Handle = 1;
 pub const PER_THREAD_STREAM: Handle = 2;
 pub const MIB: u64 = 1 << 20;
 /// The unit in which the driver takes device memory.

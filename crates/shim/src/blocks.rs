@@ -92,9 +92,22 @@ pub fn free(tenant: &Tenant, key: u64, call: impl FnOnce() -> Status) -> Status 
     let status = call();
     match block {
         Some(block) if status != SUCCESS => record(tenant, key, block),
-        Some(Block { owner: Owner::Pool(pool), .. }) => _ = pools::settle(tenant, pool),
+        Some(Block { owner: Owner::Pool(pool), .. }) => _ = pools::settle(tenant, pool, 0),
         Some(block) => credit(tenant, block),
         None => {}
+    }
+    status
+}
+
+pub fn free_in_stream(
+    tenant: &Tenant,
+    key: u64,
+    stream: Handle,
+    call: impl FnOnce() -> Status,
+) -> Status {
+    let status = free(tenant, key, call);
+    if status == SUCCESS {
+        pools::note_free(tenant, stream);
     }
     status
 }

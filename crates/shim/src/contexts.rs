@@ -11,7 +11,7 @@ use crate::ffi::driver;
 use crate::ffi::sync::Mutex;
 use crate::table::{self, Table};
 use crate::tenant::Tenant;
-use crate::{blocks, graphs};
+use crate::{blocks, graphs, pools};
 
 pub struct Contexts {
     /// The devices of those that are not primary. Green contexts are part of a primary one.
@@ -79,13 +79,14 @@ pub fn create(
 }
 
 pub fn destroy(tenant: &Tenant, context: Handle, call: impl FnOnce() -> Status) -> Status {
+    pools::forget_stream(tenant, None);
     let device = tenant.contexts.created.lock().remove(&(context as u64));
     let status = call();
     match device {
         Some(device) if status == SUCCESS => {
             tenant.credit(device, Use::CONTEXT);
             blocks::forget(tenant, |_, owner| owner == context);
-            graphs::settle(tenant, device);
+            graphs::settle(tenant, device, 0);
         }
         Some(device) => _ = table::put(&mut tenant.contexts.created.lock(), context as u64, device),
         None => {}
@@ -110,6 +111,7 @@ pub fn retain_primary(tenant: &Tenant, device: Ordinal, call: impl FnOnce() -> S
 /// A release or a reset. The driver is asked whether the context is gone, since it alone knows of
 /// every reference.
 pub fn release_primary(tenant: &Tenant, device: Ordinal, call: impl FnOnce() -> Status) -> Status {
+    pools::forget_stream(tenant, None);
     let status = call();
     if status == SUCCESS
         && driver::is_primary_active(device) == Some(false)
@@ -119,7 +121,7 @@ pub fn release_primary(tenant: &Tenant, device: Ordinal, call: impl FnOnce() -> 
         let created = tenant.contexts.created.lock();
         blocks::forget(tenant, |on, owner| on == device && !created.contains_key(&(owner as u64)));
         drop(created);
-        graphs::settle(tenant, device);
+        graphs::settle(tenant, device, 0);
     }
     status
 }

@@ -29,7 +29,11 @@ pub struct Budget<'a> {
 
 impl Budget<'_> {
     pub fn with_overhead(self, held: Use) -> u64 {
-        let overhead = self.device.overhead().of(held.contexts, self.account.context_estimate());
+        let overhead = self.device.overhead().of(
+            held.contexts,
+            self.account.generation(),
+            self.account.context_estimate(),
+        );
         held.bytes.saturating_add(overhead)
     }
 

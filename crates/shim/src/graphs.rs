@@ -9,6 +9,7 @@ use gpuslice_ledger::MOST_DEVICES;
 use gpuslice_ledger::ledger::Use;
 
 use crate::abi::*;
+use crate::cache::{self, Cache, Promise};
 use crate::ffi::driver;
 use crate::ffi::sync::Mutex;
 use crate::table::{self, Table};
@@ -25,21 +26,15 @@ type Needs = [u64; MOST_DEVICES];
 
 pub struct Graphs {
     /// Only those that allocate.
-    executables: Mutex<Table<Executable>>,
-    charged: Mutex<Needs>,
+    executables: Mutex<Table<Needs>>,
+    caches: Mutex<[Cache; MOST_DEVICES]>,
     in_use: AtomicBool,
-}
-
-#[derive(Clone, Copy)]
-struct Executable {
-    needs: Needs,
-    has_fitted: bool,
 }
 
 impl Graphs {
     pub fn new() -> Self {
-        let charged = Mutex::new([0; _]);
-        Self { executables: Mutex::default(), charged, in_use: AtomicBool::new(false) }
+        let caches = Mutex::new([Cache::default(); _]);
+        Self { executables: Mutex::default(), caches, in_use: AtomicBool::new(false) }
     }
 }
 
@@ -95,8 +90,7 @@ pub fn instantiate(
         }
     };
     if status == SUCCESS {
-        let executable = Executable { needs, has_fitted: false };
-        table::put(&mut tenant.graphs.executables.lock(), out.get() as u64, executable);
+        table::put(&mut tenant.graphs.executables.lock(), out.get() as u64, needs);
     }
     status
 }
@@ -111,24 +105,16 @@ pub fn run(
     if !tenant.graphs.in_use.load(Relaxed) {
         return call();
     }
-    let executable = tenant.graphs.executables.lock().get(&(handle as u64)).copied();
-    let Some(Executable { needs, has_fitted }) =
-        executable.filter(|_| driver::is_outside_capture(stream))
-    else {
-        return call();
+    let needs = tenant.graphs.executables.lock().get(&(handle as u64)).copied();
+    let Some(needs) = needs.filter(|_| driver::is_outside_capture(stream)) else { return call() };
+    // Other graphs' live allocations may be filling the cache. An upload shows that, and can be undone.
+    let Some((_, grown)) = with_room(tenant, &needs, || driver::upload(handle, stream)) else {
+        return OUT_OF_MEMORY;
     };
-    if !has_fitted {
-        // Other graphs may be using the cache. An upload shows that, and can be undone.
-        let Some((_, grown)) = with_room(tenant, &needs, || driver::upload(handle, stream)) else {
-            return OUT_OF_MEMORY;
-        };
-        if let Some((device, bytes)) = grown.filter(|(device, _)| tenant.is_over(*device)) {
-            trim(tenant, device);
-            tenant.refuse(device, Use::bytes(bytes));
-            return OUT_OF_MEMORY;
-        }
-        let mut executables = tenant.graphs.executables.lock();
-        executables.get_mut(&(handle as u64)).into_iter().for_each(|it| it.has_fitted = true);
+    if let Some((device, bytes)) = grown.filter(|(device, _)| tenant.is_over(*device)) {
+        trim(tenant, device);
+        tenant.refuse(device, Use::bytes(bytes));
+        return OUT_OF_MEMORY;
     }
     with_room(tenant, &needs, call).map_or(OUT_OF_MEMORY, |(status, _)| status)
 }
@@ -140,41 +126,34 @@ fn with_room(
     call: impl FnOnce() -> Status,
 ) -> Option<(Status, Option<(Ordinal, u64)>)> {
     let needed = || (0..).zip(needs.iter().copied()).filter(|(_, bytes)| *bytes > 0);
-    let mut reserved = [0; MOST_DEVICES];
+    let mut promises = [Promise::default(); MOST_DEVICES];
     let has_room = needed().all(|(device, bytes)| {
-        let try_growing = || {
-            let cached = tenant.graphs.charged.lock().get(device as usize).copied()?;
-            Some(Use::bytes(bytes.saturating_sub(cached)))
-                .filter(|it| tenant.try_reserve(device, *it))
+        let try_growing = || match tenant.graphs.caches.lock().get_mut(device as usize) {
+            Some(cache) => cache.promise(tenant, device, bytes.saturating_sub(cache.total())),
+            None => Ok(Promise::default()),
         };
-        let growth = try_growing().or_else(|| {
-            tenant.reclaim(device);
-            try_growing()
-        });
-        match growth.zip(reserved.get_mut(device as usize)) {
-            Some((growth, reserved)) => *reserved = growth.bytes,
-            None => tenant.refuse(device, Use::bytes(bytes)),
-        }
-        growth.is_some()
+        let promise = cache::insist(tenant, (device, bytes), try_growing);
+        promise
+            .zip(promises.get_mut(device as usize))
+            .map(|(promise, held)| *held = promise)
+            .is_some()
     });
     let (status, mut grown) = (has_room.then(call), None);
     for (device, bytes) in needed() {
-        if settle(tenant, device) {
+        let promise = promises.get(device as usize).copied().unwrap_or_default();
+        if settle(tenant, device, promise.bytes) > Some(promise.reserved_before) {
             grown = Some((device, bytes));
         }
-        tenant.credit(device, Use::bytes(reserved.get(device as usize).copied().unwrap_or(0)));
     }
     Some((status?, grown))
 }
 
-/// Charges the device's cache for what it has now, and returns whether that is more than before.
-pub fn settle(tenant: &Tenant, device: Ordinal) -> bool {
-    let mut charged = tenant.graphs.charged.lock();
-    let charged = charged.get_mut(device as usize).filter(|_| tenant.graphs.in_use.load(Relaxed));
-    let Some(charged) = charged else { return false };
-    let Some(reserved) = driver::graph_bytes(device) else { return false };
-    tenant.recharge(device, *charged, reserved);
-    reserved > core::mem::replace(charged, reserved)
+/// Charges the device's cache for what it has now, and returns that.
+pub fn settle(tenant: &Tenant, device: Ordinal, promise: u64) -> Option<u64> {
+    let mut caches = tenant.graphs.caches.lock();
+    let cache = caches.get_mut(device as usize).filter(|_| tenant.graphs.in_use.load(Relaxed))?;
+    cache.settle(tenant, device, driver::graph_bytes(device), promise);
+    Some(cache.reserved)
 }
 
 pub fn trim(tenant: &Tenant, device: Ordinal) {
@@ -191,9 +170,7 @@ pub fn settle_after_trim(
     call: impl FnOnce() -> Status,
 ) -> Status {
     let status = call();
-    settle(tenant, device);
-    // What fitted beside the old cache has to show it again.
-    tenant.graphs.executables.lock().values_mut().for_each(|it| it.has_fitted = false);
+    settle(tenant, device, 0);
     status
 }
 

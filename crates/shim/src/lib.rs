@@ -11,6 +11,7 @@ extern crate alloc;
 mod abi;
 mod arrays;
 mod blocks;
+mod cache;
 mod contexts;
 #[allow(unsafe_code)]
 mod ffi;

@@ -8,27 +8,33 @@ use gpuslice_ledger::ledger::Use;
 
 use crate::abi::*;
 use crate::blocks::{self, Block, Owner};
-use crate::ffi::driver;
+use crate::cache::{self, Cache, Promise};
 use crate::ffi::sync::Mutex;
+use crate::ffi::{driver, sys};
 use crate::table::{self, Table};
 use crate::tenant::Tenant;
 
 const RESERVED: u32 = 5;
 const USED: u32 = 7;
 const MANAGED: u32 = 2;
+/// In microseconds: how long frees may take to come through before an allocation is refused.
+const FREE_PATIENCE: u64 = 1_000_000;
+const FREE_POLL: u64 = 200;
 
 #[derive(Default)]
 pub struct Pools {
     known: Mutex<Table<Pool>>,
     /// Spares programs without pools any work when they synchronise.
     in_use: AtomicBool,
+    /// The last streams that blocks were freed in, or 0.
+    freeing: Mutex<[Handle; 8]>,
 }
 
 #[derive(Clone, Copy)]
 struct Pool {
     /// None for the host's memory.
     device: Option<Ordinal>,
-    charged: u64,
+    cache: Cache,
 }
 
 /// A call that gives a pool for a stated place.
@@ -50,7 +56,7 @@ pub fn learn(
 fn remember(tenant: &Tenant, pool: Handle, device: Option<Ordinal>) {
     let mut known = tenant.pools.known.lock();
     if !known.contains_key(&(pool as u64)) {
-        table::put(&mut known, pool as u64, Pool { device, charged: 0 });
+        table::put(&mut known, pool as u64, Pool { device, cache: Cache::default() });
     }
 }
 
@@ -80,28 +86,26 @@ pub fn allocate(
     };
     tenant.pools.in_use.store(true, Relaxed);
 
-    let growth = || {
-        settle(tenant, pool);
-        let [reserved, used] = [RESERVED, USED].map(|it| driver::pool_bytes(pool, it).unwrap_or(0));
-        Use::bytes(bytes.saturating_sub(reserved.saturating_sub(used)))
+    let try_growing = || {
+        with_cache(tenant, pool, |cache, device| {
+            cache.settle(tenant, device, driver::pool_bytes(pool, RESERVED), 0);
+            let unused = cache.reserved.saturating_sub(driver::pool_bytes(pool, USED).unwrap_or(0));
+            cache.promise(tenant, device, bytes.saturating_sub(unused))
+        })
+        .unwrap_or(Ok(Promise::default()))
     };
-    let try_growing = || Some(growth()).filter(|growth| tenant.try_reserve(device, *growth));
-    let Some(reserved) = try_growing().or_else(|| {
-        tenant.reclaim(device);
-        try_growing()
-    }) else {
-        tenant.refuse(device, Use::bytes(bytes));
+    let Some(promise) = cache::insist(tenant, (device, bytes), try_growing) else {
         return OUT_OF_MEMORY;
     };
     let status = call();
-    let has_grown = settle(tenant, pool);
-    tenant.credit(device, reserved);
+    let has_grown = settle(tenant, pool, promise.bytes) > Some(promise.reserved_before);
     if status != SUCCESS {
         return status;
     }
     // The pool could not use its cache, or took more than it needed.
     if has_grown && is_over_when_trimmed(tenant, device) {
         driver::free_in_stream(out.replace(0), stream);
+        note_free(tenant, stream);
         trim(tenant, device);
         tenant.refuse(device, Use::bytes(bytes));
         return OUT_OF_MEMORY;
@@ -117,16 +121,53 @@ fn is_over_when_trimmed(tenant: &Tenant, device: Ordinal) -> bool {
     }
 }
 
-/// Charges the pool for what it has now, and returns whether that is more than before.
-pub fn settle(tenant: &Tenant, pool: Handle) -> bool {
-    // Asked under the lock, so that the pool is not being destroyed and no older answer wins.
+/// The driver is asked under the lock, so that the pool is not being destroyed and no older answer wins.
+fn with_cache<T>(
+    tenant: &Tenant,
+    pool: Handle,
+    work: impl FnOnce(&mut Cache, Ordinal) -> T,
+) -> Option<T> {
     let mut known = tenant.pools.known.lock();
-    let Some(Pool { device: Some(device), charged }) = known.get_mut(&(pool as u64)) else {
-        return false;
+    let Pool { device, cache } = known.get_mut(&(pool as u64))?;
+    Some(work(cache, (*device)?))
+}
+
+/// Charges the pool for what it has now, and returns that.
+pub fn settle(tenant: &Tenant, pool: Handle, promise: u64) -> Option<u64> {
+    with_cache(tenant, pool, |cache, device| {
+        cache.settle(tenant, device, driver::pool_bytes(pool, RESERVED), promise);
+        cache.reserved
+    })
+}
+
+pub fn note_free(tenant: &Tenant, stream: Handle) {
+    let mut freeing = tenant.pools.freeing.lock();
+    if !freeing.contains(&stream) {
+        freeing.rotate_right(1);
+        let [newest, ..] = &mut *freeing;
+        *newest = stream;
+    }
+}
+
+/// Before a stream is destroyed or, with none, a context and all of its streams.
+pub fn forget_stream(tenant: &Tenant, stream: Option<Handle>) {
+    let mut freeing = tenant.pools.freeing.lock();
+    freeing
+        .iter_mut()
+        .filter(|it| stream.is_none_or(|stream| **it == stream))
+        .for_each(|it| *it = 0);
+}
+
+/// A pool cannot give up a block until its stream has come to the free.
+fn await_frees(tenant: &Tenant) {
+    let is_busy = |stream: &Handle| {
+        *stream != 0 && driver::is_outside_capture(*stream) && driver::is_stream_busy(*stream)
     };
-    let Some(reserved) = driver::pool_bytes(pool, RESERVED) else { return false };
-    tenant.recharge(*device, *charged, reserved);
-    reserved > core::mem::replace(charged, reserved)
+    let until = sys::microseconds() + FREE_PATIENCE;
+    while tenant.pools.freeing.lock().iter().any(is_busy) && sys::microseconds() < until {
+        sys::sleep(FREE_POLL);
+    }
+    forget_stream(tenant, None);
 }
 
 fn charged_pools(tenant: &Tenant, device: Option<Ordinal>) -> Vec<Handle> {
@@ -134,7 +175,7 @@ fn charged_pools(tenant: &Tenant, device: Option<Ordinal>) -> Vec<Handle> {
     if tenant.pools.in_use.load(Relaxed) {
         let known = tenant.pools.known.lock();
         let is_wanted =
-            |pool: &Pool| pool.charged > 0 && device.is_none_or(|_| pool.device == device);
+            |pool: &Pool| pool.cache.reserved > 0 && device.is_none_or(|_| pool.device == device);
         if pools.try_reserve(known.len()).is_ok() {
             pools.extend(known.iter().filter(|(_, it)| is_wanted(it)).map(|(it, _)| *it as Handle));
         }
@@ -143,16 +184,17 @@ fn charged_pools(tenant: &Tenant, device: Option<Ordinal>) -> Vec<Handle> {
 }
 
 pub fn trim(tenant: &Tenant, device: Ordinal) {
+    await_frees(tenant);
     for pool in charged_pools(tenant, Some(device)) {
         driver::despite_capture(|| driver::trim_pool(pool));
-        settle(tenant, pool);
+        settle(tenant, pool, 0);
     }
 }
 
 /// A call in which pools may give memory back, which the tenant's other processes can then have.
 pub fn settle_after(tenant: &Tenant, call: impl FnOnce() -> Status) -> Status {
     let status = call();
-    charged_pools(tenant, None).into_iter().for_each(|pool| _ = settle(tenant, pool));
+    charged_pools(tenant, None).into_iter().for_each(|pool| _ = settle(tenant, pool, 0));
     status
 }
 
@@ -164,14 +206,14 @@ pub fn destroy(tenant: &Tenant, handle: Handle, call: impl FnOnce() -> Status) -
         Some(pool) if status != SUCCESS => {
             table::put(&mut tenant.pools.known.lock(), handle as u64, pool);
         }
-        Some(Pool { device: Some(device), charged }) => {
+        Some(Pool { device: Some(device), cache }) => {
             let mut blocks = tenant.blocks.lock();
             let orphans = blocks.values_mut().filter(|block| block.owner == Owner::Pool(handle));
             let outstanding = orphans.fold(0u64, |sum, block| {
                 block.owner = Owner::Nobody;
                 sum.saturating_add(block.bytes)
             });
-            tenant.recharge(device, charged, outstanding);
+            tenant.recharge(device, cache.total(), outstanding);
         }
         _ => {}
     }

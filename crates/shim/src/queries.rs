@@ -2,7 +2,7 @@
 
 use crate::abi::*;
 use crate::contexts;
-use crate::ffi::driver;
+use crate::ffi::{driver, loader};
 use crate::folder::{self, Budget, Folder};
 use crate::tenant::Tenant;
 
@@ -49,6 +49,7 @@ pub fn total_memory<W: Width>(
 fn seen_by_nvml(device: Handle, real_total: u64, real_free: u64) -> Option<NvmlMemory> {
     let folder = Folder::open()?;
     let (_, ledger) = folder.books().filter(|(settings, _)| settings.is_enforcing())?;
+    loader::pin(loader::NVML);
     let budget = folder.budget(driver::nvml_uuid(device)?)?;
     folder::clear_dead_seats(ledger);
     Some(seen(budget, real_total, real_free))

@@ -44,7 +44,7 @@ pub struct Tenant {
 pub fn init(call: impl FnOnce() -> Status) -> Status {
     let status = call();
     if status == SUCCESS && Tenant::current().is_none() {
-        loader::pin_driver();
+        loader::pin(loader::CUDA);
         if let Some(tenant) = Tenant::join().and_then(leak) {
             // A thread that loses this race leaves an empty seat behind.
             CURRENT.set(tenant);
@@ -176,7 +176,7 @@ impl Tenant {
             _ => ("a context", budget.account.context_estimate()),
         };
         budget.account.record_refusal(bytes);
-        let now = sys::uptime_seconds();
+        let now = sys::microseconds() / 1_000_000;
         let quiet = |until| (until <= now).then_some(now + SECONDS_BETWEEN_COMPLAINTS);
         if self.quiet_until.fetch_update(Relaxed, Relaxed, quiet).is_ok() {
             complain(format_args!(

@@ -62,7 +62,7 @@ impl Driver {
             return if key == 0 {
                 Ok(())
             } else {
-                self.free_pooled(key).or_else(|_| self.free_of_graph(key))
+                self.free_pooled(key, None).or_else(|_| self.free_of_graph(key))
             };
         };
         let (returned, small_bytes) = self.pages_for(context, bytes, false)?;

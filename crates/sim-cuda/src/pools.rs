@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::abi::*;
 use crate::driver::Driver;
+use crate::streams::Goal;
 
 const CHUNK: u64 = 32 * MIB;
 const RELEASE_THRESHOLD: u32 = 4;
@@ -15,6 +16,8 @@ pub struct Pool {
     reserved: u64,
     /// Bytes by address.
     blocks: BTreeMap<u64, u64>,
+    /// Bytes that can be used again, but not given back until their streams come to the frees.
+    freeing: Vec<(Goal, u64)>,
     pub threshold: u64,
     is_destroyed: bool,
 }
@@ -95,15 +98,27 @@ impl Driver {
         Ok(address)
     }
 
-    pub fn free_pooled(&mut self, address: u64) -> Answer {
-        given(self.pools.values_mut().find_map(|pool| pool.blocks.remove(&address)))?;
+    pub fn free_pooled(&mut self, address: u64, after: Option<Goal>) -> Answer {
+        let (bytes, pool) =
+            given(self.pools.values_mut().find_map(|it| Some((it.blocks.remove(&address)?, it))))?;
+        pool.freeing.extend(after.map(|goal| (goal, bytes)));
         self.trim_pools(|pool| pool.is_destroyed.then_some(0));
         Ok(())
     }
 
     pub fn trim_pool(&mut self, handle: Handle, keep: u64) {
+        let mut freeing = self
+            .pools
+            .get_mut(&handle)
+            .map(|it| std::mem::take(&mut it.freeing))
+            .unwrap_or_default();
+        freeing.retain(|(goal, _)| self.query(*goal).is_err());
         let Some(pool) = self.pools.get_mut(&handle) else { return };
-        let kept = pool.used().max(keep).min(pool.reserved).next_multiple_of(CHUNK);
+        pool.freeing = freeing;
+        let kept = (pool.used() + pool.freeing.iter().map(|it| it.1).sum::<u64>())
+            .max(keep)
+            .min(pool.reserved)
+            .next_multiple_of(CHUNK);
         let returned = std::mem::replace(&mut pool.reserved, kept) - kept;
         pool.device
             .filter(|_| returned > 0)

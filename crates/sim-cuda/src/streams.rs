@@ -95,7 +95,10 @@ impl Driver {
     pub fn free_in_stream(&mut self, address: u64, handle: Handle) -> Answer {
         match self.capture_of(handle)? {
             Some(graph) => self.add_node(graph, Node::Free { address }).map(drop),
-            None => self.free(address),
+            None => {
+                let after = self.end_of(Some(handle))?;
+                self.free_pooled(address, Some(after)).or_else(|_| self.free(address))
+            }
         }
     }
 

@@ -142,6 +142,11 @@ impl Cuda {
         call!(self, cuDevicePrimaryCtxReset_v2(device)).and_then(|()| self.use_device(device))
     }
 
+    /// Memory that only NVML can tell of.
+    pub fn set_heap(&self, bytes: u64) -> Answer {
+        call!(self, cuCtxSetLimit(2, bytes))
+    }
+
     /// Free and total.
     pub fn memory_info(&self) -> Answer<(u64, u64)> {
         let mut total = 0u64;

@@ -42,6 +42,7 @@ impl Workload {
                 }
                 Ok(taken.to_string())
             }
+            ["heap", mib] => self.cuda()?.set_heap(mib.parse::<u64>()?.saturating_mul(MIB)).map(ok),
             ["release"] => {
                 let (cuda, device) = (self.cuda()?, self.device);
                 self.held.drain(..).rev().try_for_each(|held| cuda.release(held, device)).map(ok)

@@ -29,17 +29,24 @@ pub fn read(path: &Path, devices: usize) -> Option<Books> {
 
     let (alive, dead): (Vec<_>, Vec<_>) =
         (0..copy.seats_used()).partition(|seat| is_taken(&file, *seat));
+    let generations: Vec<_> = copy.accounts().map(Account::generation).collect();
     dead.into_iter().for_each(|seat| copy.clear_seat(seat));
-    let of_device = |account: Account| {
+    let of_device = |((device, account), generation): ((usize, Account), u16)| {
+        if account.range().1 != 0 {
+            _ = file.write_all_at(
+                &[0; 2 * WORD_BYTES],
+                (ledger::range_words(device) * WORD_BYTES) as u64,
+            );
+        }
         let (refusals, last_refused_bytes) = account.refusals();
-        let (held, turnover, context_estimate) =
-            (account.total(), account.turnover(), account.context_estimate());
-        DeviceBooks { held, turnover, context_estimate, refusals, last_refused_bytes }
+        let (held, range, context_estimate) =
+            (account.total(), account.range(), account.context_estimate());
+        DeviceBooks { held, generation, range, context_estimate, refusals, last_refused_bytes }
     };
     Some(Books {
         processes: alive.len() as u32,
         unknown_calls: copy.unknown_calls().load(Relaxed),
-        devices: copy.accounts().map(of_device).collect(),
+        devices: copy.accounts().enumerate().zip(generations).map(of_device).collect(),
     })
 }
 

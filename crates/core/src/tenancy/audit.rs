@@ -202,7 +202,7 @@ impl Auditor {
             let cause = match shim {
                 Shim::Off => "It started before limits were turned on; create it again",
                 _ => {
-                    "A program in it may be static, use musl or have dropped the preload, or its ledger is damaged"
+                    "A program in it may be static, use musl or RTLD_DEEPBIND, or have dropped the preload, or its ledger is damaged"
                 }
             };
             let text = format!(

@@ -16,7 +16,9 @@ pub struct Books {
 pub struct DeviceBooks {
     /// By live processes.
     pub held: Use,
-    pub turnover: u64,
+    pub generation: u16,
+    /// The least and the most bytes held around additions since the look before.
+    pub range: (u64, u64),
     pub context_estimate: u64,
     pub refusals: u64,
     pub last_refused_bytes: u64,
@@ -29,36 +31,40 @@ pub fn reconcile(
     [before, after]: [&DeviceBooks; 2],
     measured: Option<u64>,
 ) -> Overhead {
-    let contexts = after.held.contexts;
-    let Some(measured) = measured.filter(|_| contexts > 0 && contexts == before.held.contexts)
-    else {
-        return if contexts == 0 { Overhead::default() } else { current };
+    let DeviceBooks { held: Use { bytes, contexts }, generation, range: (lowest, highest), .. } =
+        *after;
+    let is_steady = (before.held.contexts, before.generation) == (contexts, generation);
+    let Some(measured) = measured.filter(|_| contexts > 0 && is_steady) else {
+        return if contexts < current.contexts.into() { Overhead::default() } else { current };
     };
-    let added = after.turnover.wrapping_sub(before.turnover);
-    let least = measured.saturating_sub(before.held.bytes.saturating_add(added));
-    let most = measured.saturating_sub(after.held.bytes.saturating_sub(added));
-    Overhead { bytes: current.of(contexts, after.context_estimate).max(least).min(most), contexts }
+    let least = measured.saturating_sub(highest.max(bytes).max(before.held.bytes));
+    let most = measured.saturating_sub(lowest.min(bytes).min(before.held.bytes));
+    let bytes = current.of(contexts, generation, after.context_estimate).max(least).min(most);
+    Overhead { bytes, contexts: contexts.try_into().unwrap_or(u16::MAX), generation }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn books(bytes: u64, turnover: u64) -> DeviceBooks {
-        let held = Use { bytes, contexts: 1 };
-        DeviceBooks { held, turnover, context_estimate: 100, ..DeviceBooks::default() }
-    }
+    const QUIET: (u64, u64) = (u64::MAX, 0);
 
     #[test]
     fn a_quiet_tenant_is_measured_exactly_and_churn_is_not_overhead() {
-        let overhead = |before, after, measured| {
-            reconcile(Overhead::default(), [&before, &after], Some(measured)).bytes
+        let overhead = |before, after, range, measured| {
+            let books = |bytes| DeviceBooks {
+                held: Use { bytes, contexts: 1 },
+                range,
+                context_estimate: 100,
+                ..Default::default()
+            };
+            reconcile(Overhead::default(), [&books(before), &books(after)], Some(measured)).bytes
         };
-        assert_eq!(overhead(books(500, 9), books(500, 9), 800), 300);
-        assert_eq!(overhead(books(500, 9), books(500, 9), 540), 40);
+        assert_eq!(overhead(500, 500, QUIET, 800), 300);
+        assert_eq!(overhead(500, 500, QUIET, 540), 40);
         // 5,000 came and went, and NVML may have seen it.
-        assert_eq!(overhead(books(500, 9), books(500, 5009), 5600), 100);
-        assert_eq!(overhead(books(5000, 9), books(0, 9), 5100), 100);
-        assert_eq!(overhead(books(500, 9), books(500, 59), 2000), 1450);
+        assert_eq!(overhead(500, 500, (500, 5500), 5600), 100);
+        assert_eq!(overhead(5000, 0, QUIET, 5100), 100);
+        assert_eq!(overhead(500, 500, (500, 550), 2000), 1450);
     }
 }

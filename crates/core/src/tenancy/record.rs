@@ -81,6 +81,11 @@ impl Record {
         share.bytes.min(self.memory_bytes.unwrap_or(u64::MAX))
     }
 
+    /// Another plugin may have given its slots to a pod that never got the folder.
+    pub fn could_be_of(&self, pod_uid: &str) -> bool {
+        self.pod_uid.as_ref().is_none_or(|own| own == pod_uid)
+    }
+
     pub fn smallest_share(&self) -> Option<u64> {
         self.shares.iter().map(|share| share.bytes).min()
     }

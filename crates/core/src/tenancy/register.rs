@@ -120,7 +120,12 @@ impl Register {
         may_wait: bool,
     ) -> Start {
         let folder = folder_name(resource, ids);
+        let grants = grants(assignments);
+        let mut same =
+            grants.iter().filter(|((.., resource), ids)| folder_name(resource, ids) == folder);
+        let holder = same.next().map(|((uid, container, _), _)| (*uid, *container));
         let known = self.tenants.get(&folder).map(|tenant| tenant.record.clone());
+        let known = known.filter(|record| holder.is_none_or(|(uid, _)| record.could_be_of(uid)));
         // With no record it was admitted before limits were on, or the state folder has been lost.
         let mut record =
             known.unwrap_or(Record { is_mounted: false, ..Record::new(node, resource, ids) });
@@ -128,10 +133,6 @@ impl Register {
             return Start::Go(None);
         };
 
-        let grants = grants(assignments);
-        let mut same =
-            grants.iter().filter(|((.., resource), ids)| folder_name(resource, ids) == folder);
-        let holder = same.next().map(|((uid, container, _), _)| (*uid, *container));
         let is_mixed = assignments.iter().any(|it| {
             Some((&*it.pod_uid, &*it.container)) == holder
                 && it.slot.replica.is_some()
@@ -248,7 +249,10 @@ impl Register {
                 .push((uid.into(), container.into()));
         }
         for (folder, tenant) in &mut self.tenants {
-            match holders.remove(folder) {
+            let is_its_own = |holders: &Vec<Holder>| {
+                holders.iter().any(|(uid, _)| tenant.record.could_be_of(uid))
+            };
+            match holders.remove(folder).filter(is_its_own) {
                 Some(holders) => (tenant.holders, tenant.left_at) = (holders, None),
                 None => _ = tenant.left_at.get_or_insert(observation.began_at),
             }

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use gpuslice_sim::FOLDER_VARIABLE;
@@ -9,21 +9,28 @@ use crate::gpu_check::{Outcome, frameworks, limits};
 use crate::terminal::say;
 use crate::workstation::Workstation;
 
+/// No tenant is started after this, so that even with a hung driver it ends within five minutes.
+const LONGEST_CHECK: Duration = Duration::from_secs(265);
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The GPU's index; it needs about 10 GiB free
     #[arg(long, default_value_t = 0, value_name = "INDEX")]
     gpu: u32,
-    /// The interpreter in which to look for PyTorch, JAX, CuPy and Triton
-    #[arg(long, default_value = "python3", value_name = "PATH")]
-    python: PathBuf,
+    /// The interpreter in which to look for PyTorch, JAX, CuPy and Triton [default: python3]
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+    /// Run only this part
+    #[arg(long, value_name = "PART", value_parser = ["memory", "frameworks"])]
+    only: Option<String>,
 }
 
-pub fn run(Args { gpu, python }: Args) -> Result<ExitCode> {
+pub fn run(Args { gpu, python, only }: Args) -> Result<ExitCode> {
     let began = Instant::now();
     let folder = tempfile::Builder::new().prefix("gpuslice-check-").tempdir();
     let folder = folder.context("cannot make a temporary folder")?;
     let mut machine = Workstation::start(folder.path(), None, gpu)?;
+    machine.deadline = Some(began + LONGEST_CHECK);
     let kind = if std::env::var_os(FOLDER_VARIABLE).is_some() { "Simulator" } else { "GPU" };
     say(&format!(
         "{kind}: {}, with a budget of {} MiB\n",
@@ -40,13 +47,13 @@ pub fn run(Args { gpu, python }: Args) -> Result<ExitCode> {
         counts[place] += 1;
         say(format!("{word}  {name}: {detail}").trim_end_matches([':', ' ']))
     };
-    for (name, check) in limits::CHECKS {
+    let includes = |part| only.as_ref().is_none_or(|only| only == part);
+    for name in frameworks::CASES.into_iter().filter(|_| includes("frameworks")) {
+        show(name, frameworks::check(&machine, python.as_deref(), name, began))?;
+    }
+    for (name, check) in limits::CHECKS.into_iter().filter(|_| includes("memory")) {
         show(name, check(&mut machine))?;
     }
-    for name in frameworks::CASES {
-        show(name, frameworks::check(&machine, &python, name, began))?;
-    }
-    show("limits hold with no agent", limits::without_agent(&mut machine))?;
     let ([passed, failed, skipped], seconds) = (counts, began.elapsed().as_secs());
     say(&format!(
         "\n{kind}: {passed} passed, {failed} failed and {skipped} skipped in {seconds} s"

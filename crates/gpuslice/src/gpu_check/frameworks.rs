@@ -25,14 +25,22 @@ pub const CASES: [&str; 8] = [
 const NOT_INSTALLED: i32 = 77;
 const NO_PYTHON: i32 = 127;
 const LONGEST_CASE: Duration = Duration::from_secs(90);
-/// From the start of the whole check, which is to end within five minutes.
-const DEADLINE: Duration = Duration::from_secs(280);
+/// From the start of the whole check, to leave time for the rest.
+const DEADLINE: Duration = Duration::from_secs(200);
 
-pub fn check(machine: &Workstation, python: &Path, case: &str, began: Instant) -> Result<Outcome> {
+pub fn check(
+    machine: &Workstation,
+    python: Option<&Path>,
+    case: &str,
+    began: Instant,
+) -> Result<Outcome> {
     let (script, output) = (machine.folder.join("frameworks.py"), machine.folder.join("output"));
     fs::write(&script, SCRIPT)?;
     let (mut command, log) = (machine.run()?, File::create(&output)?);
-    command.arg(python).arg(script).args([case, &machine.budget_mib.to_string()]);
+    command
+        .arg(python.unwrap_or("python3".as_ref()))
+        .arg(script)
+        .args([case, &machine.budget_mib.to_string()]);
     let mut running =
         Running(command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?);
     let deadline = (Instant::now() + LONGEST_CASE).min(began + DEADLINE);
@@ -47,7 +55,9 @@ pub fn check(machine: &Workstation, python: &Path, case: &str, began: Instant) -
     let last_line = said.lines().last().unwrap_or_default().to_owned();
     match status.code() {
         Some(0) => Ok(Outcome::Passed(last_line)),
-        Some(NOT_INSTALLED | NO_PYTHON) => Ok(Outcome::Skipped(last_line.replace("error: ", ""))),
+        Some(code) if code == NOT_INSTALLED || (code == NO_PYTHON && python.is_none()) => {
+            Ok(Outcome::Skipped(last_line.replace("error: ", "")))
+        }
         _ => bail!("{status}\n{said}"),
     }
 }

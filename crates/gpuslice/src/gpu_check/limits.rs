@@ -9,13 +9,15 @@ use crate::workstation::{Workstation, eventually};
 
 type Check = fn(&mut Workstation) -> Result<Outcome>;
 
-pub const CHECKS: [(&str, Check); 6] = [
+pub const CHECKS: [(&str, Check); 7] = [
     ("programs see their budget", sees_its_budget),
     ("every route is limited", every_route_is_limited),
     ("host memory is free", host_memory_is_free),
     ("a neighbour is untouched", a_neighbour_is_untouched),
     ("a killed process's memory returns", killed_memory_returns),
     ("the ledger agrees with NVML", ledger_agrees_with_nvml),
+    // It ends the agent, so it comes last.
+    ("limits hold with no agent", without_agent),
 ];
 
 /// A little over half of the budget, so that it fits once and not twice.
@@ -121,7 +123,7 @@ fn ledger_agrees_with_nvml(machine: &mut Workstation) -> Result<Outcome> {
     Ok(Passed(format!("a context takes {context} MiB, and is first charged {estimate}")))
 }
 
-pub fn without_agent(machine: &mut Workstation) -> Result<Outcome> {
+fn without_agent(machine: &mut Workstation) -> Result<Outcome> {
     let tenant = machine.tenant("resolver")?;
     machine.agent = None;
     let (mut newcomer, take) = (tenant.sibling()?, take_most(machine, "linear"));

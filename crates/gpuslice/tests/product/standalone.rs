@@ -41,11 +41,9 @@ fn ledger_of(tenant: &Client) -> PathBuf {
 fn the_gpu_check_passes_on_the_simulator_and_says_so() {
     for private_entries in [None, Some(("GPUSLICE_SIM_PRIVATE_ENTRIES", "1"))] {
         let mut check = gpuslice("sim --gpus GB10,H100 --");
-        check
-            .args([BINARY, "check-gpu", "--gpu", "1", "--python", "/absent"])
-            .envs(private_entries);
+        check.args([BINARY, "check-gpu", "--gpu", "1", "--only", "memory"]).envs(private_entries);
         let report = String::from_utf8(check.output().unwrap().stdout).unwrap();
-        assert!(report.contains("Simulator: 7 passed, 0 failed and 8 skipped"), "{report}");
+        assert!(report.contains("Simulator: 7 passed, 0 failed and 0 skipped"), "{report}");
     }
 }
 
@@ -142,6 +140,21 @@ async fn limits_and_slots_outlast_the_agent_and_follow_the_config() {
     holder.expect("take linear 8000", "ok").unwrap();
     node.edit(&limiting(8));
     eventually("the limit to return", || (holder.number("free").unwrap() == 0).then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_busy_allocators_overhead_is_charged_and_dies_with_it() {
+    let mut node = workstation("T4", &limiting(4)).await;
+    let mut first = tenant(&node, "");
+    let mut successor = first.sibling().unwrap();
+    ["heap 2000", "churn 4"].iter().for_each(|step| first.expect(step, "ok").unwrap());
+    eventually("the heap to be charged", || {
+        (first.number("free").unwrap() < BUDGET - 2000).then_some(())
+    })
+    .await;
+    node.stop(Signal::KILL).await;
+    first.kill();
+    successor.expect("take linear 3000", "ok").unwrap();
 }
 
 #[tokio::test]

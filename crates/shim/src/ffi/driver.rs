@@ -67,6 +67,10 @@ pub fn is_outside_capture(stream: Handle) -> bool {
     answer(|status| call!(cuStreamIsCapturing(stream => Handle, status => &mut u32))) == Some(0)
 }
 
+pub fn is_stream_busy(stream: Handle) -> bool {
+    despite_capture(|| call!(cuStreamQuery(stream => Handle))) == NOT_READY
+}
+
 /// Keeps `work` from breaking a capture that this or another thread has open.
 pub fn despite_capture<T>(work: impl FnOnce() -> T) -> T {
     const RELAXED: u32 = 2;

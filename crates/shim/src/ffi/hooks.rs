@@ -25,8 +25,12 @@ impl Hook {
     }
 
     pub fn is_per_thread(&self) -> bool {
-        self.entry.symbol.ends_with("_ptsz")
+        is_per_thread(self.entry.symbol)
     }
+}
+
+const fn is_per_thread(symbol: &str) -> bool {
+    matches!(symbol.as_bytes(), [.., b'_', b'p', b't', _, _])
 }
 
 pub fn all_hooks() -> impl Iterator<Item = &'static Hook> {
@@ -67,7 +71,8 @@ macro_rules! hooks {
                 let $call = move || real($($name),*);
                 #[allow(unused_variables)]
                 let $stream = |given: Handle| match given {
-                    0 if stringify!($symbol).ends_with("_ptsz") => PER_THREAD_STREAM,
+                    0 if const { is_per_thread(stringify!($symbol)) } => PER_THREAD_STREAM,
+                    0 => LEGACY_STREAM,
                     _ => given,
                 };
                 $body
@@ -149,7 +154,7 @@ tenant_hooks! { IN_TENANTS, |tenant, call, named|
     cuMemAllocFromPoolAsync: [cuMemAllocFromPoolAsync 11020, cuMemAllocFromPoolAsync_ptsz 11020]
         (out: Out<u64>, bytes: u64, pool: Handle, stream: Handle)
         => pools::allocate(tenant, out, (bytes, Some(pool), named(stream)), call);
-    cuMemFreeAsync: [cuMemFreeAsync 11020, cuMemFreeAsync_ptsz 11020] (address: u64, stream: Handle) => blocks::free(tenant, address, call);
+    cuMemFreeAsync: [cuMemFreeAsync 11020, cuMemFreeAsync_ptsz 11020] (address: u64, stream: Handle) => blocks::free_in_stream(tenant, address, named(stream), call);
     cuMemPoolCreate: [cuMemPoolCreate 11020] (out: Out<Handle>, properties: Option<&Properties>)
         => pools::learn(tenant, out, properties.map(|it| (it.kind, it.location)), call);
     cuMemGetDefaultMemPool: [cuMemGetDefaultMemPool 13000] (out: Out<Handle>, location: Option<&Location>, kind: u32)
@@ -159,6 +164,10 @@ tenant_hooks! { IN_TENANTS, |tenant, call, named|
     cuMemPoolDestroy: [cuMemPoolDestroy 11020] (pool: Handle) => pools::destroy(tenant, pool, call);
     cuMemPoolTrimTo: [cuMemPoolTrimTo 11020] (pool: Handle, keep: u64) => pools::settle_after(tenant, call);
     cuStreamSynchronize: [cuStreamSynchronize 2000, cuStreamSynchronize_ptsz 7000] (stream: Handle) => pools::settle_after(tenant, call);
+    cuStreamDestroy: [cuStreamDestroy 2000, cuStreamDestroy_v2 4000] (stream: Handle) => {
+        pools::forget_stream(tenant, Some(stream));
+        call()
+    };
     cuEventSynchronize: [cuEventSynchronize 2000] (event: Handle) => pools::settle_after(tenant, call);
     cuCtxSynchronize: [cuCtxSynchronize 2000] () => pools::settle_after(tenant, call);
     cuCtxSynchronize: [cuCtxSynchronize_v2 13000] (context: Handle) => pools::settle_after(tenant, call);

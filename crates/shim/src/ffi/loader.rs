@@ -2,16 +2,23 @@
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use super::elf::{Dynamic, Object};
 use super::sys::keeping_errno;
 
-const CUDA: &str = "libcuda.so.1";
-const NVML: &str = "libnvidia-ml.so.1";
+pub const CUDA: &str = "libcuda.so.1";
+pub const NVML: &str = "libnvidia-ml.so.1";
 
-/// Until the CUDA driver is pinned it may be unloaded, so none of its addresses is kept.
-static IS_PINNED: AtomicBool = AtomicBool::new(false);
+/// Walking the loader's list takes a lock that a fork at that moment would leave held in the child,
+/// so answers are kept. That is safe once a library cannot be unloaded.
+static IS_CUDA_PINNED: AtomicBool = AtomicBool::new(false);
+static IS_NVML_PINNED: AtomicBool = AtomicBool::new(false);
+const ABSENT: usize = usize::MAX;
+
+fn pinned(library: &str) -> &'static AtomicBool {
+    if library == CUDA { &IS_CUDA_PINNED } else { &IS_NVML_PINNED }
+}
 
 /// A C string, or null.
 #[repr(transparent)]
@@ -142,17 +149,23 @@ pub(super) fn reopen(object: Object) -> Option<usize> {
     handle.filter(|handle| *handle != 0)
 }
 
-pub fn pin_driver() {
-    let driver = find(0, |object, _| object.is_called(CUDA).then_some(object));
-    if driver.is_some_and(|driver| !driver.can_be_unloaded() || reopen(driver).is_some())
-        || (driver.is_some() && loader_function("dlclose").is_none())
+pub fn pin(library: &str) {
+    if !pinned(library).load(Relaxed)
+        && let Some(object) = find(0, |object, _| object.is_called(library).then_some(object))
+        && (!object.can_be_unloaded()
+            || reopen(object).is_some()
+            || loader_function("dlclose").is_none())
     {
-        IS_PINNED.store(true, Relaxed);
+        pinned(library).store(true, Relaxed);
     }
 }
 
 pub fn own_path() -> Option<&'static CStr> {
-    let path = find(0, |object, _| is_this_library(&object).then_some(object.path))?;
+    static KEPT: AtomicPtr<c_char> = AtomicPtr::new(core::ptr::null_mut());
+    if KEPT.load(Relaxed).is_null() {
+        KEPT.store(find(0, |it, _| is_this_library(&it).then_some(it.path))?.cast_mut(), Relaxed);
+    }
+    let path = KEPT.load(Relaxed);
     // SAFETY: the loader keeps the string for as long as this library is loaded.
     (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) })
 }
@@ -177,6 +190,7 @@ impl Entry {
     pub fn address(&self) -> Option<usize> {
         match self.kept.load(Relaxed) {
             0 => self.look_up(),
+            ABSENT => None,
             kept => Some(kept),
         }
     }
@@ -184,11 +198,11 @@ impl Entry {
     #[cold]
     fn look_up(&self) -> Option<usize> {
         let library = self.library();
-        let found = find(0, |it, _| it.is_called(library).then(|| it.function(self.symbol)))??;
-        if library == CUDA && IS_PINNED.load(Relaxed) {
-            self.kept.store(found, Relaxed);
+        let found = find(0, |it, _| it.is_called(library).then(|| it.function(self.symbol)))?;
+        if pinned(library).load(Relaxed) {
+            self.kept.store(found.unwrap_or(ABSENT), Relaxed);
         }
-        Some(found)
+        found
     }
 
     /// What a caller would have reached without this library. With no driver loaded, that is a

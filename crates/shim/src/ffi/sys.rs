@@ -32,16 +32,25 @@ pub(super) unsafe fn system_call<const N: usize>(
     (result != -1).then_some(result as usize)
 }
 
-pub fn uptime_seconds() -> u64 {
+/// On the clock that the agent has too.
+pub fn microseconds() -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is a timespec to fill.
-    unsafe {
-        system_call(
-            libc::SYS_clock_gettime,
-            [libc::CLOCK_MONOTONIC as usize, &raw mut time as usize],
-        )
-    };
-    time.tv_sec as u64
+    // SAFETY: `time` is a timespec to fill. This goes through libc to spare a system call.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
+    time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
+}
+
+pub(super) fn timespec(microseconds: u64) -> libc::timespec {
+    libc::timespec {
+        tv_sec: (microseconds / 1_000_000) as i64,
+        tv_nsec: (microseconds % 1_000_000 * 1000) as i64,
+    }
+}
+
+pub fn sleep(microseconds: u64) {
+    let time = timespec(microseconds);
+    // SAFETY: one timespec to read, and none to fill.
+    unsafe { system_call(libc::SYS_nanosleep, [&raw const time as usize]) };
 }
 
 pub fn process_id() -> usize {
