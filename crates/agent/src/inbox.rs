@@ -7,7 +7,7 @@ use gpuslice_core::handover::Edits;
 use gpuslice_core::holders::{Assignment, Observation};
 use gpuslice_core::node::Refusal;
 use gpuslice_core::notice::Notice;
-use gpuslice_core::tenancy::audit::Reading;
+use gpuslice_core::tenancy::audit::{Reading, Timed};
 use gpuslice_core::tenancy::terms::Wishes;
 use gpuslice_core::usage::directory::Pod;
 use gpuslice_core::usage::report::Usage;
@@ -28,6 +28,7 @@ pub enum Input {
     /// By UID; none when the pod is gone.
     Pod(String, Option<(Pod, Wishes)>),
     Ledgers(Reading),
+    Timed(Vec<Timed>),
     CallTimed(&'static str, Duration),
     Notice(Notice),
     Prefer(Vec<Choice>, oneshot::Sender<Vec<Vec<String>>>),

@@ -23,6 +23,8 @@ pub mod runs;
 mod startup;
 mod state_folder;
 mod tenants;
+mod time_slices;
+mod turns;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -32,7 +34,7 @@ use gpuslice_config::{Overrides, Profile, Selection};
 use gpuslice_core::health::Checks;
 
 pub use http::Listen;
-pub use nvml::check as check_nvml;
+pub use nvml::{MemoryGauge, check as check_nvml};
 
 /// How the shim's file name begins. The rest tells one build from another.
 pub const SHIM_PREFIX: &str = "libgpuslice-";

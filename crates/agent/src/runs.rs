@@ -9,6 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use gpuslice_core::tenancy::terms::Priority;
 use serde::{Deserialize, Serialize};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
@@ -28,6 +29,7 @@ pub struct Request {
     pub slots: u32,
     pub name: String,
     pub memory: Option<String>,
+    pub priority: Priority,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -20,6 +20,7 @@ use crate::machine::Machine;
 use crate::nvml::{Command, Driver};
 use crate::plugin::Plugins;
 use crate::tenants::{Folders, Warden};
+use crate::time_slices::TimeSlices;
 use crate::{Options, config_watch, control, http, kubelet_records, runs};
 
 /// Only a node's first agent waits; later ones remember the label.
@@ -58,6 +59,7 @@ pub async fn run(options: Options) -> Result<()> {
 
     let machine = Machine { root: options.machine_root };
     let driver_root = node.config().before_hardware().driver.container_root;
+    let time_slices = TimeSlices::start(&options.state_dir, driver_root.as_ref(), inbox.clone());
     let driver =
         Driver::spawn(machine.clone(), driver_root.into(), roots.subscribe(), inbox.clone())?;
     if keeper.is_some()
@@ -107,13 +109,15 @@ pub async fn run(options: Options) -> Result<()> {
         idle_without_gpus: options.idle_without_gpus,
         driver: DriverState::Starting,
         plugins,
+        time_slices,
+        surveys: 0,
         tenancy: Tenancy {
             register,
             auditor: Default::default(),
             warden: Warden::spawn(folders, inbox)?,
             host_state_dir: options.host_state_dir,
             roots: options.standalone.then_some(roots),
-            are_limits_on: None,
+            modes: None,
             is_reading: false,
         },
         cluster,
@@ -134,6 +138,7 @@ pub async fn run(options: Options) -> Result<()> {
     if let Some(plugins) = agent.plugins {
         plugins.stop().await;
     }
+    agent.time_slices.restore().await;
     if agent.keeper.is_some() {
         for socket in [control::SOCKET, runs::SOCKET] {
             _ = std::fs::remove_file(options.state_dir.join(socket));

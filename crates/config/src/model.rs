@@ -18,6 +18,7 @@ pub struct Config {
     /// Each container's share of memory is its budget, whether or not that is enforced.
     pub reports_memory_budgets: bool,
     pub limits: Limits,
+    pub time: Time,
     pub handover: Handover,
     pub labelling: Labelling,
 }
@@ -124,6 +125,34 @@ pub struct Limits {
     /// For GPUs that cannot be asked.
     pub device_memory_bytes: Option<u64>,
     pub opt_out_namespaces: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Time {
+    pub mode: TimeMode,
+    pub latency_namespaces: Vec<String>,
+    /// From 0 to 3, as `nvidia-smi compute-policy` takes it. None leaves the driver's alone.
+    pub slice: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TimeMode {
+    #[default]
+    Driver,
+    Measured,
+    Fair,
+}
+
+impl Config {
+    /// Whether tenants of shared GPUs get the shim.
+    pub fn needs_shim(&self) -> bool {
+        self.limits.are_enforced || self.time.mode != TimeMode::Driver
+    }
+
+    /// Whether they have anything to keep to, or to be timed by.
+    pub fn watches_tenants(&self) -> bool {
+        self.reports_memory_budgets || self.needs_shim()
+    }
 }
 
 /// Which slots to prefer.

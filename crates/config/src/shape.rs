@@ -156,6 +156,9 @@ const IMEX: Shape = Map(&[
     optional("required", Bool, "Fail if a channel is missing."),
 ]);
 
+/// In the order of the driver's numbers for them.
+pub const TIME_SLICES: [&str; 4] = ["default", "short", "medium", "long"];
+
 const GPUSLICE: Shape = Map(&[
     optional(
         "memory",
@@ -168,12 +171,17 @@ const GPUSLICE: Shape = Map(&[
         "For a pod over its budget, or without the shim.",
     ),
     optional("deviceMemory", Quantity, "The memory to divide on a GPU that cannot be asked."),
-    optional("time", Choice(&["driver", "measured", "fair"]), "Only driver is supported yet."),
+    optional(
+        "time",
+        Choice(&["driver", "measured", "fair"]),
+        "measured times each container's work; fair also shares time by slots.",
+    ),
+    optional("timeSlice", Choice(&TIME_SLICES), "The length of the driver's own turns."),
     optional(
         "multiSlot",
         Choice(&["distinct-gpus", "same-gpu"]),
         "Where a container's several slots go.",
     ),
-    optional("latencyNamespaces", List(&Text), "Not supported yet."),
+    optional("latencyNamespaces", List(&Text), "Where pods may have the priority latency."),
     optional("optOutNamespaces", List(&Text), "Where pods may turn the shim off."),
 ]);

@@ -3,6 +3,7 @@
 use crate::check::{Checked, Value};
 use crate::diagnostic::{Diagnostic, Report};
 use crate::model::*;
+use crate::shape::TIME_SLICES;
 
 const RULES: &str = "sharing.timeSlicing.resources";
 const MULTI_SLOT: &str = "gpuslice.multiSlot";
@@ -13,7 +14,7 @@ pub fn build(tree: &Checked, report: &mut Report) -> (Config, bool) {
     let is = |path, word| tree.text(path) == Some(word);
     let on = |path| tree.bool(path).unwrap_or(false);
     let defaults = Driver::default();
-    let limits = limits(tree);
+    let (limits, time) = (limits(tree), time(tree));
     let config = Config {
         driver: Driver {
             fail_on_init_error: tree
@@ -37,10 +38,13 @@ pub fn build(tree: &Checked, report: &mut Report) -> (Config, bool) {
         },
         placement: Placement {
             packed: is("flags.plugin.sharedDevicesAllocationPolicy", "packed"),
-            same_gpu: tree.text(MULTI_SLOT).map_or(limits.are_enforced, |it| it == "same-gpu"),
+            same_gpu: tree
+                .text(MULTI_SLOT)
+                .map_or(limits.are_enforced || time.mode == TimeMode::Fair, |it| it == "same-gpu"),
         },
         reports_memory_budgets: is("gpuslice.memory", "reported") || limits.are_enforced,
         limits,
+        time,
         handover: handover(tree),
         labelling: Labelling {
             no_timestamp: on("flags.gfd.noTimestamp"),
@@ -56,14 +60,29 @@ pub fn build(tree: &Checked, report: &mut Report) -> (Config, bool) {
     (config, has_every_rule)
 }
 
+fn texts(tree: &Checked, path: &str) -> Vec<String> {
+    let text = |item: &Checked| {
+        if let Value::Text(text) = &item.value { Some(text.clone()) } else { None }
+    };
+    tree.list(path).iter().filter_map(text).collect()
+}
+
+fn time(tree: &Checked) -> Time {
+    let slice =
+        (0..).zip(TIME_SLICES).find(|(_, word)| tree.text("gpuslice.timeSlice") == Some(word));
+    Time {
+        mode: match tree.text("gpuslice.time") {
+            Some("measured") => TimeMode::Measured,
+            Some("fair") => TimeMode::Fair,
+            _ => TimeMode::Driver,
+        },
+        latency_namespaces: texts(tree, "gpuslice.latencyNamespaces"),
+        slice: slice.map(|(number, _)| number),
+    }
+}
+
 fn limits(tree: &Checked) -> Limits {
     let are_enforced = tree.text("gpuslice.memory") == Some("limited");
-    let texts = |path| {
-        let items = tree.list(path).iter();
-        items.filter_map(
-            |it| if let Value::Text(text) = &it.value { Some(text.clone()) } else { None },
-        )
-    };
     Limits {
         are_enforced,
         line: tree.at("gpuslice.memory").and_then(|it| it.line),
@@ -72,7 +91,7 @@ fn limits(tree: &Checked) -> Limits {
             Some(Value::Bytes(bytes)) => Some(*bytes),
             _ => None,
         },
-        opt_out_namespaces: texts("gpuslice.optOutNamespaces").collect(),
+        opt_out_namespaces: texts(tree, "gpuslice.optOutNamespaces"),
     }
 }
 
@@ -145,19 +164,17 @@ fn refuse_unsupported(tree: &Checked, report: &mut Report) {
             "use `envvar` or `volume-mounts`",
         );
     }
-    let choices: [(&str, &[&str], &str); 2] = [
-        ("flags.deviceDiscoveryStrategy", &["tegra"], "use `auto` or `nvml`"),
-        ("gpuslice.time", &["measured", "fair"], "use `driver`, or remove the key"),
-    ];
-    for (path, unsupported, help) in choices {
-        if let Some(word) = tree.text(path).filter(|word| unsupported.contains(word)) {
-            refuse(tree.at(path).and_then(|it| it.line), format!("`{path}: {word}`"), help);
-        }
+    const DISCOVERY: &str = "flags.deviceDiscoveryStrategy";
+    const CHANNELS: &str = "imex.channelIDs";
+    if tree.text(DISCOVERY) == Some("tegra") {
+        refuse(
+            tree.at(DISCOVERY).and_then(|it| it.line),
+            format!("`{DISCOVERY}: tegra`"),
+            "use `auto` or `nvml`",
+        );
     }
-    for path in ["imex.channelIDs", "gpuslice.latencyNamespaces"] {
-        if !tree.list(path).is_empty() {
-            refuse(tree.at(path).and_then(|it| it.line), format!("`{path}`"), "remove the key");
-        }
+    if !tree.list(CHANNELS).is_empty() {
+        refuse(tree.at(CHANNELS).and_then(|it| it.line), format!("`{CHANNELS}`"), "remove the key");
     }
 }
 
@@ -226,12 +243,16 @@ fn warn_of_surprises(tree: &Checked, config: &Config, report: &mut Report) {
     }
     let TimeSlicing { fail_requests_greater_than_one, rules, .. } = &config.time_slicing;
     let grants_several = !fail_requests_greater_than_one && rules.iter().any(|it| it.replicas > 1);
-    if config.limits.are_enforced && grants_several && tree.at(MULTI_SLOT).is_none() {
+    if config.placement.same_gpu && grants_several && tree.at(MULTI_SLOT).is_none() {
+        let (cause, line) = match config.limits.are_enforced {
+            true => ("memory: limited", config.limits.line),
+            false => ("time: fair", tree.at("gpuslice.time").and_then(|it| it.line)),
+        };
         let message =
-            "with `memory: limited`, a container's several slots go to one GPU by default";
+            format!("with `{cause}`, a container's several slots go to one GPU by default");
         let help =
             "set `gpuslice.multiSlot` to `same-gpu`, or to `distinct-gpus` to keep them apart";
-        report.warn(Diagnostic::new(config.limits.line, message, help));
+        report.warn(Diagnostic::new(line, message, help));
     }
     if tree.text("gpuslice.onViolation") == Some("evict") && !config.limits.evicts {
         let line = tree.at("gpuslice.onViolation").and_then(|it| it.line);

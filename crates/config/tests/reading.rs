@@ -157,7 +157,6 @@ fn settings_that_are_not_built_are_refused_as_such() {
     for text in [
         &CLEAN.replace("timeSlicing", "mps"),
         "flags: {plugin: {deviceListStrategy: [envvar, cdi-cri]}}",
-        "gpuslice: {time: fair}",
         "imex: {channelIDs: [0]}",
     ] {
         let errors = read(text).report.errors;

@@ -3,6 +3,7 @@
 //! [`node::Node`] owns the state and calls the rest. Time comes in as a `Duration` since any
 //! fixed moment.
 
+pub mod affordability;
 pub mod handover;
 pub mod hardware;
 pub mod health;
@@ -16,4 +17,5 @@ pub mod plan;
 pub mod slots;
 pub mod status;
 pub mod tenancy;
+pub mod turns;
 pub mod usage;

@@ -125,8 +125,7 @@ impl Plan {
     /// Whether containers of this resource get the shim.
     pub fn injects_into(&self, resource: &str) -> bool {
         let mut offers = self.offers.values();
-        self.config.limits.are_enforced
-            && offers.any(|it| it.resource == resource && it.replicas > 1)
+        self.config.needs_shim() && offers.any(|it| it.resource == resource && it.replicas > 1)
     }
 
     /// Slots by resource name.

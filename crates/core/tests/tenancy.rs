@@ -12,8 +12,8 @@ use gpuslice_core::slots::Slot;
 use gpuslice_core::tenancy::audit::{Action, Auditor, Reading};
 use gpuslice_core::tenancy::overhead::Books;
 use gpuslice_core::tenancy::record::{Record, Shim};
-use gpuslice_core::tenancy::register::{Register, Start};
-use gpuslice_core::tenancy::terms::Wishes;
+use gpuslice_core::tenancy::register::{Preparation, Register, Start};
+use gpuslice_core::tenancy::terms::{Priority, Wishes};
 use gpuslice_core::usage::meter::Meter;
 use gpuslice_core::usage::origin::Origin;
 use gpuslice_core::usage::sampling::{GpuSample, ProcessSample};
@@ -65,7 +65,12 @@ impl Rig {
 
     fn annotate(&mut self, namespace: &str, memory: Option<&str>, shim: Option<&str>) {
         let pod = PodRef { namespace: namespace.into(), name: "pod".into(), uid: "uid".into() };
-        let wishes = Wishes { pod, memory: memory.map(Into::into), shim: shim.map(Into::into) };
+        let wishes = Wishes {
+            pod,
+            memory: memory.map(Into::into),
+            shim: shim.map(Into::into),
+            priority: None,
+        };
         self.register.pod_changed("uid".into(), Some(wishes));
     }
 
@@ -208,7 +213,7 @@ fn a_pod_that_started_while_limits_were_off_is_reported_and_never_evicted() {
 
     let mut between = Rig::new(EVICTING, &["G0::0"]);
     between.started();
-    between.register.limits_turned_off();
+    between.register.config_changed(&Default::default());
     assert_eq!(between.hold(2000, false, 100), reports);
 
     // Another plugin has given the slots of a tenant on record to this pod.
@@ -240,4 +245,37 @@ fn a_folder_goes_only_once_the_checkpoint_and_the_ledger_both_show_its_tenant_go
     assert_eq!(rig.register.take_departed(|_| false, Duration::from_secs(5)).len(), 0);
     assert_eq!(rig.register.take_departed(|_| true, much_later).len(), 0);
     assert_eq!(rig.register.take_departed(|_| false, much_later).len(), 1);
+}
+
+#[test]
+fn latency_is_for_listed_namespaces_and_a_pod_that_was_only_timed_is_never_limited() {
+    let mut rig = Rig::new("time: fair, latencyNamespaces: [serving]", &["G0::0"]);
+    let mut wish = |namespace: &str, priority: &str| {
+        let pod = PodRef { namespace: namespace.into(), name: "pod".into(), uid: "uid".into() };
+        let wishes = Wishes {
+            pod,
+            memory: Some("lots".into()),
+            shim: None,
+            priority: Some(priority.into()),
+        };
+        rig.register.pod_changed("uid".into(), Some(wishes));
+        rig.start(false)
+    };
+    assert!(
+        matches!(wish("default", "latency"), Start::Hold(it) if it.contains("latencyNamespaces"))
+    );
+    assert!(matches!(wish("serving", "high"), Start::Hold(it) if it.contains("normal or batch")));
+    let Start::Go(Some(Preparation { record, .. })) = wish("serving", "latency") else {
+        panic!("it was held")
+    };
+    assert_eq!(record.priority, Priority::Latency);
+
+    rig.configure(&format!("time: fair, {EVICTING}"));
+    let duties = record.duties(rig.node.shim_config().unwrap());
+    assert_eq!((duties.limits_memory, duties.takes_turns), (false, true));
+    assert!(!rig.hold(2000, true, 100).contains(&"evict"));
+    let on_two = Rig::new("time: fair", &["G0::0", "G1::0"])
+        .started()
+        .duties(rig.node.shim_config().unwrap());
+    assert_eq!((on_two.times_work, on_two.takes_turns), (true, false));
 }

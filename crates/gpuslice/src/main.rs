@@ -5,6 +5,7 @@ mod config_flags;
 mod doctor;
 mod fleet;
 mod gpu_check;
+mod scenes;
 mod terminal;
 mod top;
 mod workstation;
@@ -15,7 +16,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use commands::{
-    agent, check_gpu, clear_fault, demo, driver, plan, run, schema, sim, sim_smi, simctl, workload,
+    agent, bench, check_gpu, clear_fault, demo, driver, plan, run, schema, sim, sim_smi, simctl,
+    workload,
 };
 
 /// Share NVIDIA GPUs among Kubernetes pods.
@@ -32,7 +34,9 @@ enum Command {
     Top(commands::top::Args),
     /// Find why sharing is not working
     Doctor(commands::doctor::Args),
-    /// Try the memory limits on this machine's GPU, changing none of its settings
+    /// Find how many copies of a workload one GPU can afford
+    Bench(bench::Args),
+    /// Try the limits and shares on this machine's GPU, changing none of its settings
     CheckGpu(check_gpu::Args),
     /// Print the config's JSON Schema, for editors
     Schema,
@@ -46,7 +50,7 @@ enum Command {
     Sim(sim::Args),
     /// Change a simulated machine while it runs
     Simctl(simctl::Args),
-    /// Allocate GPU memory as told, to try limits out
+    /// Allocate GPU memory and run kernels as told, to try sharing out
     Workload(workload::Args),
     #[command(hide = true)]
     SimSweep(sim::SweepArgs),
@@ -63,6 +67,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(args),
         Command::Top(args) => commands::top::run(args).map(succeeded),
         Command::Doctor(args) => commands::doctor::run(args),
+        Command::Bench(args) => bench::run(args).map(succeeded),
         Command::CheckGpu(args) => check_gpu::run(args),
         Command::Workload(args) => workload::run(args).map(succeeded),
         Command::Schema => schema::run().map(succeeded),

@@ -8,16 +8,30 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use gpuslice_core::hardware::MIB;
 use gpuslice_core::usage::report::{GpuUsage, Usage};
+use gpuslice_sim::FOLDER_VARIABLE;
 use gpuslice_stand_in::Running;
 use gpuslice_workload::Client;
 use serde_json::Value;
 
 use crate::fleet::{Fleet, Target};
 
-const REPLICAS: u64 = 4;
 /// Room for a framework's own needs, and small enough for an array to pass it.
 const LARGEST_BUDGET_MIB: u64 = 4096;
 const PATIENCE: Duration = Duration::from_secs(20);
+
+/// How the GPU is shared.
+#[derive(Clone, Copy)]
+pub enum Setup {
+    /// Four slots, with memory limited.
+    Limited,
+    /// More slots than any trial takes, with this as `gpuslice.time`.
+    Time(&'static str),
+}
+
+/// For labelling figures.
+pub fn hardware_kind() -> &'static str {
+    if std::env::var_os(FOLDER_VARIABLE).is_some() { "Simulator" } else { "GPU" }
+}
 
 pub struct Workstation {
     pub folder: PathBuf,
@@ -25,6 +39,7 @@ pub struct Workstation {
     pub agent: Option<Running>,
     address: String,
     pub uuid: String,
+    pub index: u32,
     pub description: String,
     pub budget_mib: u64,
     pub deadline: Option<Instant>,
@@ -43,14 +58,26 @@ pub fn eventually<T>(mut found: impl FnMut() -> Result<Option<T>>) -> Result<Opt
 
 impl Workstation {
     /// On this machine's driver, or on a `simulated` SPEC.
-    pub fn start(folder: &Path, simulated: Option<&'static str>, gpu: u32) -> Result<Self> {
+    pub fn start(
+        folder: &Path,
+        simulated: Option<&'static str>,
+        gpu: u32,
+        setup: Setup,
+    ) -> Result<Self> {
+        let (replicas, settings) = match setup {
+            // Only a GPU that cannot be asked takes `deviceMemory`.
+            Setup::Limited => (4, "memory: limited, deviceMemory: 16Gi".into()),
+            Setup::Time(mode) => (16, format!("time: {mode}")),
+        };
         let rule =
-            format!("{{name: gpu, rename: checked, devices: [{gpu}], replicas: {REPLICAS}}}");
-        // Only a GPU that cannot be asked takes `deviceMemory`.
-        let config = format!(
-            "sharing: {{timeSlicing: {{resources: [{rule}]}}}}\ngpuslice: {{memory: limited, deviceMemory: 16Gi}}\n"
-        );
-        fs::write(folder.join("config"), config)?;
+            format!("{{name: gpu, rename: checked, devices: [{gpu}], replicas: {replicas}}}");
+        fs::create_dir_all(folder)?;
+        fs::write(
+            folder.join("config"),
+            format!(
+                "sharing: {{timeSlicing: {{resources: [{rule}]}}}}\ngpuslice: {{{settings}}}\n"
+            ),
+        )?;
         let mut command = gpuslice(folder, simulated)?;
         command.args(
             "agent --standalone --config-file=config --state-dir=state --listen=127.0.0.1:0"
@@ -87,24 +114,42 @@ impl Workstation {
             ),
             budget_mib: shared
                 .memory_usable_bytes
-                .map_or(u64::MAX, |it| it / REPLICAS / MIB)
+                .map_or(u64::MAX, |it| it / replicas / MIB)
                 .min(LARGEST_BUDGET_MIB),
             uuid: shared.uuid,
+            index: gpu,
             deadline: None,
         })
     }
 
-    /// `gpuslice run`, up to the command.
+    /// The simulated machine's folder, if that is what it runs on.
+    pub fn simulator(&self) -> Option<PathBuf> {
+        self.simulated
+            .map(|_| self.folder.join("machine"))
+            .or(std::env::var_os(FOLDER_VARIABLE).map(Into::into))
+    }
+
+    /// `gpuslice run` with the memory budget, up to the command.
     pub fn run(&self) -> Result<Command> {
+        self.run_with(&format!("--memory {}Mi", self.budget_mib))
+    }
+
+    fn run_with(&self, flags: &str) -> Result<Command> {
         ensure!(self.deadline.is_none_or(|deadline| Instant::now() < deadline), "no time is left");
         let mut command = gpuslice(&self.folder, self.simulated)?;
-        command.args(["run", "--memory", &format!("{}Mi", self.budget_mib), "--state-dir"]);
+        command.arg("run").args(flags.split_whitespace()).arg("--state-dir");
         command.arg(self.folder.join("state")).arg("--");
         Ok(command)
     }
 
     pub fn tenant(&self, via: &str) -> Result<Client> {
-        Client::start(self.run()?.arg(std::env::current_exe()?).args(["workload", "--via", via]))
+        self.tenant_with(&format!("--memory {}Mi", self.budget_mib), via)
+    }
+
+    pub fn tenant_with(&self, flags: &str, via: &str) -> Result<Client> {
+        Client::start(
+            self.run_with(flags)?.arg(std::env::current_exe()?).args(["workload", "--via", via]),
+        )
     }
 
     pub fn usage(&self) -> Result<GpuUsage> {

@@ -15,7 +15,7 @@ pub const LARGEST_CHARGE: u64 = 1 << 42;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"gpuslldg");
 const HEADER_WORDS: usize = 16;
-const SEATS_USED: usize = 2;
+pub const SEATS_USED: usize = 2;
 const UNKNOWN_CALLS: usize = 3;
 
 const ACCOUNT_HEADER_WORDS: usize = 16;
@@ -33,6 +33,7 @@ const MOST_BYTES: u64 = (1 << BYTE_BITS) - 1;
 /// Of two processes that race for the last room, both may back off. Each then tries again.
 const ATTEMPTS: u32 = 16;
 
+/// The header and the accounts.
 pub const fn words(devices: usize) -> usize {
     HEADER_WORDS + devices * ACCOUNT_WORDS
 }
@@ -44,7 +45,10 @@ pub const fn range_words(device: usize) -> usize {
 
 /// The words of a new file.
 pub fn compose(devices: usize) -> impl Iterator<Item = u64> {
-    [MAGIC, FORMAT_VERSION].into_iter().chain(core::iter::repeat(0)).take(words(devices))
+    [MAGIC, FORMAT_VERSION]
+        .into_iter()
+        .chain(core::iter::repeat(0))
+        .take(crate::activity::file_words(devices))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

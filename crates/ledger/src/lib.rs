@@ -6,11 +6,15 @@
 #![no_std]
 #![deny(clippy::indexing_slicing)]
 
+pub mod activity;
+pub mod gate;
 pub mod ledger;
 pub mod settings;
 
 pub const SETTINGS_FILE: &str = "settings";
 pub const LEDGER_FILE: &str = "ledger";
+/// A FIFO. A byte in it tells the agent that some process's [`activity`] has changed.
+pub const DOORBELL_FILE: &str = "doorbell";
 pub const FORMAT_VERSION: u64 = 1;
 pub const WORD_BYTES: usize = size_of::<u64>();
 pub const MOST_DEVICES: usize = 64;

@@ -11,28 +11,37 @@ const DEVICE_WORDS: usize = 16;
 const DEVICE_COUNT: usize = 2;
 /// 1 while allocations past the budget are refused.
 pub const ENFORCING: usize = 3;
+/// 1 while work is timed.
+pub const TIMING: usize = 4;
 const BUDGET: usize = 2;
 const OVERHEAD: usize = 3;
+const GATE: usize = 4;
 
 /// The words of a new file, for each device's UUID and budget.
 pub fn compose(
     enforcing: bool,
+    timing: bool,
     budgets: &[([u8; 16], u64)],
 ) -> impl Iterator<Item = u64> + use<'_> {
-    fn padded<const N: usize>(words: [u64; 4]) -> [u64; N] {
+    fn padded<const N: usize>(words: &[u64]) -> [u64; N] {
         core::array::from_fn(|at| words.get(at).copied().unwrap_or(0))
     }
-    let header = [MAGIC, FORMAT_VERSION, budgets.len() as u64, enforcing.into()];
+    let header = [MAGIC, FORMAT_VERSION, budgets.len() as u64, enforcing.into(), timing.into()];
     let devices = budgets.iter().flat_map(|(uuid, bytes)| {
         let uuid = u128::from_be_bytes(*uuid);
-        padded::<DEVICE_WORDS>([(uuid >> 64) as u64, uuid as u64, *bytes, 0])
+        padded::<DEVICE_WORDS>(&[(uuid >> 64) as u64, uuid as u64, *bytes])
     });
-    padded::<HEADER_WORDS>(header).into_iter().chain(devices)
+    padded::<HEADER_WORDS>(&header).into_iter().chain(devices)
 }
 
 /// The word that holds a device's [`Overhead`].
 pub fn overhead_word(device: usize) -> usize {
     HEADER_WORDS + device * DEVICE_WORDS + OVERHEAD
+}
+
+/// The word that holds a device's [`crate::gate::Gate`].
+pub fn gate_word(device: usize) -> usize {
+    HEADER_WORDS + device * DEVICE_WORDS + GATE
 }
 
 /// Memory that the driver holds for a tenant beyond what its ledger shows, as last measured.
@@ -94,13 +103,23 @@ impl<'a> Settings<'a> {
         self.header[ENFORCING].load(Relaxed) != 0
     }
 
+    #[inline]
+    pub fn is_timing(self) -> bool {
+        self.header[TIMING].load(Relaxed) != 0
+    }
+
     /// In the order of the ledger's accounts.
     pub fn devices(self) -> impl ExactSizeIterator<Item = Device<'a>> {
         self.devices.iter().map(Device)
     }
 }
 
-impl Device<'_> {
+impl<'a> Device<'a> {
+    #[inline]
+    pub fn gate(self) -> &'a AtomicU64 {
+        &self.0[GATE]
+    }
+
     pub fn uuid(self) -> [u8; 16] {
         (u128::from(self.0[0].load(Relaxed)) << 64 | u128::from(self.0[1].load(Relaxed)))
             .to_be_bytes()

@@ -3,6 +3,8 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use gpuslice_ledger::activity::{Activity, Doing, Span};
+use gpuslice_ledger::gate::Gate;
 use gpuslice_ledger::ledger::{self, Ledger, Use};
 use gpuslice_ledger::parse_uuid;
 use gpuslice_ledger::settings::{self, Overhead, Settings};
@@ -104,9 +106,9 @@ fn racing_processes_never_pass_the_budget_together() {
 fn format_1_keeps_its_words() {
     let uuid = parse_uuid(b"GPU-00000000-0000-0001-0000-0000000000ff").unwrap();
     let mut stored = [0; 32];
-    stored[..4].copy_from_slice(&[0x7465_736c_7375_7067, 1, 1, 1]);
+    stored[..5].copy_from_slice(&[0x7465_736c_7375_7067, 1, 1, 1, 1]);
     stored[16..19].copy_from_slice(&[1, 0xff, 4096]);
-    assert!(settings::compose(true, &[(uuid, 4096)]).eq(stored));
+    assert!(settings::compose(true, true, &[(uuid, 4096)]).eq(stored));
     stored[settings::overhead_word(0)] = 7 << 48 | 2 << 32 | 3;
     let words = shared(stored);
     let device = Settings::new(&words).unwrap().devices().next().unwrap();
@@ -125,6 +127,19 @@ fn format_1_keeps_its_words() {
     account.add(5, Use { bytes: 7, contexts: 2 });
     account.remove(5, Use::CONTEXT);
     account.record_refusal(33);
+    let (activity, span) = (
+        Activity::new(&words, 2, 1).unwrap(),
+        Span { from: 50, until: 58, seat: 5, has_begun: true },
+    );
+    activity.say(5, Doing { is_running: true, is_waiting: false }, 100);
+    activity.add(span);
+    let span_words = [50, 1 << 43 | 1 << 42 | 5 << 32 | 8];
+    assert_eq!([0, 1].map(|number| Span::from_words(span_words, number)), [Some(span), None]);
+    let doing = [(11328, 1), (11349, 401), (12368, span_words[0]), (12369, span_words[1])];
+    assert_eq!(
+        (settings::gate_word(0), [Gate::Free, Gate::Paced, Gate::Closed].map(|it| it.to_word(0))),
+        (20, [0, 1, 2_000_002])
+    );
     let set = words.iter().map(|word| word.load(SeqCst)).enumerate().filter(|(_, it)| *it != 0);
     let header = [(0, 0x6764_6c6c_7375_7067), (1, 1), (2, 6), (3, 9)];
     let second = [
@@ -136,7 +151,7 @@ fn format_1_keeps_its_words() {
         (1061, u64::MAX),
         (1077, 1 << 48 | 7),
     ];
-    assert_eq!((words.len(), set.collect()), (2096, [&header[..], &second].concat()));
+    assert_eq!((words.len(), set.collect()), (20560, [&header[..], &second, &doing].concat()));
     assert!(Ledger::new(&words[..2095], 2).is_none());
 }
 
@@ -146,4 +161,18 @@ fn overhead_follows_the_contexts() {
     assert_eq!([0, 1, 3, 5].map(|contexts| measured.of(contexts, 1, 100)), [0, 100, 900, 1100]);
     assert_eq!(measured.of(3, 2, 100), 300);
     assert_eq!(Overhead::default().of(2, 0, 100), 200);
+}
+
+#[test]
+fn a_closed_gate_and_a_silent_process_both_lapse() {
+    let closed = Gate::Closed.to_word(1000);
+    assert_eq!(
+        [501_000, 501_001].map(|now| Gate::from_word(closed, now)),
+        [Gate::Closed, Gate::Paced]
+    );
+    let busy = Doing { is_running: true, is_waiting: true };
+    assert_eq!(
+        [1000, 200_000].map(|now| Doing::from_word(busy.to_word(0), now)),
+        [busy, Doing::default()]
+    );
 }

@@ -126,3 +126,10 @@ pub struct NvmlMemoryV2 {
     pub free: u64,
     pub used: u64,
 }
+
+/// How `CUlaunchConfig` begins.
+#[repr(C)]
+pub struct LaunchConfig {
+    dimensions_and_shared_bytes: [u32; 7],
+    pub stream: Handle,
+}

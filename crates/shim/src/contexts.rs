@@ -11,7 +11,7 @@ use crate::ffi::driver;
 use crate::ffi::sync::Mutex;
 use crate::table::{self, Table};
 use crate::tenant::Tenant;
-use crate::{blocks, graphs, pools};
+use crate::{blocks, graphs, pools, timing};
 
 pub struct Contexts {
     /// The devices of those that are not primary. Green contexts are part of a primary one.
@@ -78,8 +78,14 @@ pub fn create(
     status
 }
 
-pub fn destroy(tenant: &Tenant, context: Handle, call: impl FnOnce() -> Status) -> Status {
+/// Lets go of the streams and events of contexts that a call may destroy.
+pub fn about_to_go(tenant: &Tenant, is_going: impl Fn(Ordinal, Handle) -> bool) {
     pools::forget_stream(tenant, None);
+    timing::forget_contexts(tenant, is_going);
+}
+
+pub fn destroy(tenant: &Tenant, context: Handle, call: impl FnOnce() -> Status) -> Status {
+    about_to_go(tenant, |_, going| going == context);
     let device = tenant.contexts.created.lock().remove(&(context as u64));
     let status = call();
     match device {
@@ -111,7 +117,7 @@ pub fn retain_primary(tenant: &Tenant, device: Ordinal, call: impl FnOnce() -> S
 /// A release or a reset. The driver is asked whether the context is gone, since it alone knows of
 /// every reference.
 pub fn release_primary(tenant: &Tenant, device: Ordinal, call: impl FnOnce() -> Status) -> Status {
-    pools::forget_stream(tenant, None);
+    about_to_go(tenant, |on, _| on == device);
     let status = call();
     if status == SUCCESS
         && driver::is_primary_active(device) == Some(false)

@@ -2,9 +2,10 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use gpuslice_ledger::activity::Activity;
 use gpuslice_ledger::ledger::{self, Account, Ledger, SEATS, Use};
 use gpuslice_ledger::settings::{self, Settings};
-use gpuslice_ledger::{LEDGER_FILE, SETTINGS_FILE};
+use gpuslice_ledger::{DOORBELL_FILE, LEDGER_FILE, SETTINGS_FILE};
 
 use crate::ffi::loader;
 use crate::ffi::sys::{File, Mapping};
@@ -25,6 +26,8 @@ fn open(name: &str, writable: bool) -> Option<File> {
 pub struct Budget<'a> {
     pub device: settings::Device<'a>,
     pub account: Account<'a>,
+    /// None with a ledger of its own, which no agent reads.
+    pub activity: Option<Activity<'a>>,
 }
 
 impl Budget<'_> {
@@ -85,8 +88,9 @@ impl Folder {
 
     pub fn budget(&self, uuid: [u8; 16]) -> Option<Budget<'_>> {
         let (settings, ledger) = self.books()?;
-        let mut all = settings.devices().zip(ledger.accounts());
-        all.find(|(it, _)| it.uuid() == uuid).map(|(device, account)| Budget { device, account })
+        let (place, device) = settings.devices().enumerate().find(|(_, it)| it.uuid() == uuid)?;
+        let activity = Activity::new(self.ledger.words(), settings.devices().len(), place);
+        Some(Budget { device, account: ledger.account(place)?, activity })
     }
 }
 
@@ -106,4 +110,9 @@ pub fn clear_dead_seats(ledger: Ledger) {
             file.unlock(seat);
         }
     }
+}
+
+/// It is opened for reading too, so that with no agent this neither fails nor raises SIGPIPE.
+pub fn ring_doorbell() {
+    open(DOORBELL_FILE, true).inspect(|doorbell| doorbell.write(&[0]));
 }

@@ -1,6 +1,6 @@
-//! The library that is preloaded into tenants, to keep them within their memory budgets.
+//! The library that is preloaded into tenants, to keep them within their memory and their turns.
 //!
-//! It lives in other people's processes. It has no constructor, thread or open file, needs only
+//! It lives in other people's processes. It has no constructor or open file, needs only
 //! `libc.so.6`, and lets a call pass untouched whenever it is in doubt: memory that it misses, the
 //! agent finds through NVML and charges as overhead.
 #![no_std]
@@ -23,4 +23,5 @@ mod resolver;
 mod table;
 mod tenant;
 mod text;
+mod timing;
 mod vmm;

@@ -1,16 +1,17 @@
-//! This process as a member of its tenant: charging, crediting and refusing.
+//! This process as a member of its tenant: what it holds and does, and what it may.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_ledger::MOST_DEVICES;
+use gpuslice_ledger::activity::{Activity, Doing, Span};
 use gpuslice_ledger::ledger::{Ledger, Use};
 use gpuslice_ledger::settings::Settings;
 
 use crate::abi::{MIB, Ordinal, SUCCESS, Status};
 use crate::blocks::Block;
 use crate::contexts::{self, Contexts};
-use crate::ffi::sync::{Mutex, PerProcess, leak};
+use crate::ffi::sync::{Mutex, PerProcess, leak, shared_futex_wait};
 use crate::ffi::{driver, loader, sys};
 use crate::folder::{self, Budget, Folder};
 use crate::graphs::{self, Graphs};
@@ -18,10 +19,13 @@ use crate::pools::{self, Pools};
 use crate::resolver;
 use crate::table::Table;
 use crate::text::complain;
+use crate::timing::Timing;
 use crate::vmm::Vmm;
 
 /// Frameworks are refused as a matter of course, free their caches and try again.
 const SECONDS_BETWEEN_COMPLAINTS: u64 = 60;
+/// In microseconds.
+const SHORTEST_WAIT: u64 = 50;
 
 static CURRENT: PerProcess<Tenant> = PerProcess::new();
 
@@ -32,12 +36,14 @@ pub struct Tenant {
     seat: Option<usize>,
     /// By ordinal.
     budgets: [Option<Budget<'static>>; MOST_DEVICES],
+    device_count: Ordinal,
     quiet_until: AtomicU64,
     pub blocks: Mutex<Table<Block>>,
     pub contexts: Contexts,
     pub pools: Pools,
     pub graphs: Graphs,
     pub vmm: Mutex<Vmm>,
+    pub timing: Timing,
 }
 
 /// `cuInit`, from whose success on the shim has work to do.
@@ -80,12 +86,14 @@ impl Tenant {
             ledger,
             seat: folder.seat,
             budgets,
+            device_count: count.min(MOST_DEVICES as Ordinal),
             quiet_until: AtomicU64::new(0),
             blocks: Mutex::default(),
             contexts: Contexts::new(),
             pools: Pools::default(),
             graphs: Graphs::new(),
             vmm: Mutex::default(),
+            timing: Timing::new(),
         })
     }
 
@@ -95,11 +103,41 @@ impl Tenant {
     }
 
     pub fn devices(&self) -> impl Iterator<Item = Ordinal> {
-        (0..MOST_DEVICES as Ordinal).filter(|device| self.budget(*device).is_some())
+        (0..self.device_count).filter(|device| self.budget(*device).is_some())
     }
 
     pub fn is_enforcing(&self) -> bool {
         self.settings.is_enforcing()
+    }
+
+    #[inline]
+    pub fn is_timed(&self) -> bool {
+        self.settings.is_timing()
+    }
+
+    #[inline]
+    pub fn gate_word(&self, device: Ordinal) -> u64 {
+        self.budget(device).map_or(0, |budget| budget.device.gate().load(Relaxed))
+    }
+
+    pub fn await_gate(&self, device: Ordinal, word: u64, microseconds: u64) {
+        self.budget(device).inspect(|it| shared_futex_wait(it.device.gate(), word, microseconds));
+    }
+
+    pub fn activity(&self, device: Ordinal) -> Option<(Activity<'static>, usize)> {
+        self.budget(device)?.activity.zip(self.seat)
+    }
+
+    pub fn say(&self, device: Ordinal, doing: Doing, now: u64) {
+        self.activity(device).inspect(|(activity, seat)| activity.say(*seat, doing, now));
+    }
+
+    /// A stretch in which this process had work. Waits too short to matter are left out.
+    pub fn report(&self, device: Ordinal, (from, until): (u64, u64), has_begun: bool) {
+        let least = if has_begun { 0 } else { SHORTEST_WAIT };
+        if let Some((activity, seat)) = self.activity(device).filter(|_| until > from + least) {
+            activity.add(Span { from, until, seat, has_begun });
+        }
     }
 
     /// Charges `more` if it fits, and otherwise records a refusal.

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, anyhow};
 use libloading::Library;
 
+const SPIN: &str = concat!(include_str!("spin.ptx"), "\0");
 const NOT_FOUND: u32 = 500;
 const RESOLVER_VERSION: u64 = 12000;
 const PAGE: u64 = 2 << 20;
@@ -61,6 +62,21 @@ words! {
     }
 }
 
+words! {
+    /// How a batch of kernels is launched: in one stream, over four, or as a graph.
+    Launch { Stream "stream", Streams "streams", Graph "graph" }
+}
+
+/// Kernels that are launched and waited for again and again.
+pub struct Batch {
+    launch: Option<Function>,
+    function: u64,
+    streams: Vec<u64>,
+    graph: Option<u64>,
+    kernels: u64,
+    nanoseconds: u64,
+}
+
 pub struct Held {
     route: Route,
     address: u64,
@@ -73,21 +89,23 @@ pub struct Cuda {
     via: Via,
 }
 
-type Function = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64) -> u32;
+type Function = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64) -> u32;
 
 /// # Safety
 /// The arguments must be what the function takes. Those it does not take are ignored by the ABI.
 unsafe fn invoke(function: Option<Function>, given: &[u64]) -> Answer {
     let at = |position: usize| given.get(position).copied().unwrap_or(0);
     // SAFETY: the caller's promise.
-    match function.map_or(NOT_FOUND, |it| unsafe { it(at(0), at(1), at(2), at(3), at(4), at(5)) }) {
+    match function.map_or(NOT_FOUND, |it| unsafe {
+        it(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9), at(10))
+    }) {
         0 => Ok(()),
         code => Err(Failure(code)),
     }
 }
 
 fn exported(library: &Library, symbol: &str) -> Option<Function> {
-    // SAFETY: every function asked for takes at most six words, and returns a status.
+    // SAFETY: every function asked for takes at most eleven words, and returns a status.
     unsafe { library.get::<Function>(symbol.as_bytes()) }.ok().map(|function| *function)
 }
 
@@ -225,6 +243,38 @@ impl Cuda {
         Ok((address, executable))
     }
 
+    pub fn prepare_batch(&self, launch: Launch, kernels: u64, nanoseconds: u64) -> Answer<Batch> {
+        let module = call!(self, cuModuleLoadData(out, SPIN.as_ptr()))?;
+        let function = call!(self, cuModuleGetFunction(out, module, c"spin".as_ptr()))?;
+        let count = if launch == Launch::Streams { 4 } else { 1 };
+        let streams =
+            (0..count).map(|_| call!(self, cuStreamCreate(out, 1))).collect::<Answer<_>>()?;
+        let mut batch = Batch {
+            launch: self.function("cuLaunchKernel"),
+            function,
+            streams,
+            graph: None,
+            kernels,
+            nanoseconds,
+        };
+        if launch == Launch::Graph {
+            let mut graph = 0u64;
+            call!(self, cuStreamBeginCapture_v2(batch.streams[0], 0))?;
+            launch_kernels(&batch)?;
+            call!(self, cuStreamEndCapture(batch.streams[0], place(&mut graph)))?;
+            batch.graph = Some(call!(self, cuGraphInstantiateWithFlags(out, graph, 0))?);
+        }
+        Ok(batch)
+    }
+
+    pub fn run_batch(&self, batch: &Batch) -> Answer {
+        match batch.graph {
+            Some(graph) => call!(self, cuGraphLaunch(graph, batch.streams[0])),
+            None => launch_kernels(batch),
+        }?;
+        batch.streams.iter().try_for_each(|stream| call!(self, cuStreamSynchronize(*stream)))
+    }
+
     pub fn release(&self, Held { route, address, extra }: Held, device: i32) -> Answer {
         match route {
             Route::Linear | Route::Pitched | Route::Managed => call!(self, cuMemFree_v2(address)),
@@ -246,6 +296,20 @@ impl Cuda {
             }
         }
     }
+}
+
+fn launch_kernels(batch: &Batch) -> Answer {
+    let mut nanoseconds = batch.nanoseconds;
+    let mut arguments = [place(&mut nanoseconds)];
+    batch.streams.iter().cycle().take(batch.kernels as usize).try_for_each(|stream| {
+        // SAFETY: one block of one thread, with the kernel's one argument, as cuda.h has it.
+        unsafe {
+            invoke(
+                batch.launch,
+                &[batch.function, 1, 1, 1, 1, 1, 1, 0, *stream, place(&mut arguments)],
+            )
+        }
+    })
 }
 
 /// Total, free and used. NVML is loaded and unloaded each time, as monitoring code does.

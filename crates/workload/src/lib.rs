@@ -3,6 +3,7 @@
 mod client;
 #[allow(unsafe_code)]
 mod ffi;
+mod rounds;
 mod steps;
 
 pub use client::Client;

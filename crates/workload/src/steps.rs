@@ -1,8 +1,12 @@
-//! The steps that a workload takes. Sizes are in MiB.
+//! The steps that a workload takes. Sizes are in MiB, and times in microseconds.
 
-use anyhow::{Result, bail};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use crate::ffi::{self, Cuda, Failure, Held, Route, Via};
+use anyhow::{Context, Result, bail};
+
+use crate::ffi::{self, Cuda, Failure, Held, Launch, Route, Via};
+use crate::rounds::{Progress, Round, Rounds};
 
 const MIB: u64 = 1 << 20;
 
@@ -12,11 +16,20 @@ pub struct Workload {
     cuda: Option<&'static Cuda>,
     device: i32,
     held: Vec<Held>,
+    rounds: Option<Rounds>,
+    progress: Arc<Progress>,
 }
 
 impl Workload {
     pub fn new(via: Via) -> Self {
-        Self { via, cuda: None, device: 0, held: Vec::new() }
+        Self {
+            via,
+            cuda: None,
+            device: 0,
+            held: Vec::new(),
+            rounds: None,
+            progress: Arc::default(),
+        }
     }
 
     /// The answer is `ok`, a number, or `error` and the driver's code.
@@ -58,6 +71,38 @@ impl Workload {
                 }
                 Ok(ok(()))
             }
+            ["work", kernel, kernels, launch, pause] => {
+                let rounds = Rounds::start(
+                    self.cuda()?,
+                    self.device,
+                    round([kernel, kernels, launch, pause])?,
+                );
+                self.progress = self.rounds.insert(rounds).progress.clone();
+                Ok(ok(()))
+            }
+            ["worked"] => Ok(self.progress.kernel_microseconds.load(Relaxed).to_string()),
+            ["stop"] => {
+                self.rounds.take().context("nothing is at work")?.stop().map(|mut times| {
+                    times.sort();
+                    times.get(times.len() * 99 / 100).map_or(0, |p99| p99.as_micros()).to_string()
+                })
+            }
+            ["repeat", rounds, kernel, kernels, launch, pause] => {
+                let round = round([kernel, kernels, launch, pause])?;
+                round.repeat(self.cuda()?, rounds.parse()?, &Progress::default()).map(|_| ok(()))
+            }
+            ["launches", kernels] => {
+                let round = Round {
+                    kernel_microseconds: 0,
+                    kernels: kernels.parse()?,
+                    launch: Launch::Stream,
+                    pause_microseconds: 0,
+                };
+                let times = round.repeat(self.cuda()?, 1, &Progress::default());
+                times.map(|times| {
+                    (times[0].as_nanos() / u128::from(round.kernels.max(1))).to_string()
+                })
+            }
             _ => bail!("there is no step {step:?}"),
         };
         Ok(answer.unwrap_or_else(|Failure(code)| format!("error {code}")))
@@ -76,6 +121,18 @@ impl Workload {
         let held = self.cuda()?.allocate(route, mib.saturating_mul(MIB), self.device);
         Ok(held.map(|held| self.held.push(held)))
     }
+}
+
+fn round([kernel, kernels, launch, pause]: [&str; 4]) -> Result<Round> {
+    let small = |text: &str| {
+        text.parse::<u32>().map(u64::from).with_context(|| format!("{text:?} is not a count"))
+    };
+    Ok(Round {
+        kernel_microseconds: small(kernel)?,
+        kernels: small(kernels)?,
+        launch: launch.parse()?,
+        pause_microseconds: small(pause)?,
+    })
 }
 
 /// Until the process is killed.

@@ -6,7 +6,9 @@ use std::pin::pin;
 
 use futures_util::StreamExt;
 use gpuslice_core::notice::PodRef;
-use gpuslice_core::tenancy::terms::{MEMORY_ANNOTATION, SHIM_ANNOTATION, Wishes};
+use gpuslice_core::tenancy::terms::{
+    MEMORY_ANNOTATION, PRIORITY_ANNOTATION, SHIM_ANNOTATION, Wishes,
+};
 use gpuslice_core::usage::directory::{Pod, PodContainer};
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::ObjectMeta;
@@ -113,8 +115,9 @@ pub async fn follow(client: Client, node: &str, inbox: Inbox) {
 fn describe(SlimPod { metadata, status }: SlimPod) -> (String, (Pod, Wishes)) {
     let api_uid = metadata.uid.unwrap_or_default();
     let mut annotations = metadata.annotations.unwrap_or_default();
-    let [uid, memory, shim] =
-        [MIRROR_OF, MEMORY_ANNOTATION, SHIM_ANNOTATION].map(|key| annotations.remove(key));
+    let [uid, memory, shim, priority] =
+        [MIRROR_OF, MEMORY_ANNOTATION, SHIM_ANNOTATION, PRIORITY_ANNOTATION]
+            .map(|key| annotations.remove(key));
     // Anyone can write the annotation, but only a static pod's UID is a bare hash.
     let uid = uid.filter(|hash| !hash.contains('-')).unwrap_or(api_uid.clone());
     let statuses = [
@@ -134,7 +137,7 @@ fn describe(SlimPod { metadata, status }: SlimPod) -> (String, (Pod, Wishes)) {
         uid,
         (
             Pod { namespace, name, api_uid, containers: containers.collect() },
-            Wishes { pod, memory, shim },
+            Wishes { pod, memory, shim, priority },
         ),
     )
 }

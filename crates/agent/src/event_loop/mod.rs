@@ -28,6 +28,7 @@ use crate::machine::Machine;
 use crate::metrics::calls::CallTimes;
 use crate::nvml::Report;
 use crate::plugin::Plugins;
+use crate::time_slices::TimeSlices;
 use tenancy::Tenancy;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -47,6 +48,8 @@ pub struct Agent {
     /// None on a standalone agent.
     pub plugins: Option<Plugins>,
     pub tenancy: Tenancy,
+    pub time_slices: TimeSlices,
+    pub surveys: u64,
     pub cluster: Option<Cluster>,
     pub keeper: Option<Keeper>,
     pub awaited: Awaited,
@@ -141,6 +144,7 @@ impl Agent {
                 self.tenancy.register.pod_changed(uid, wishes);
             }
             Input::Ledgers(reading) => self.ledgers_read(reading, now),
+            Input::Timed(timings) => self.tenancy.auditor.book(timings, &mut self.meter, now),
             Input::Starting(starting) => self.container_starting(starting),
             Input::Run(request, pid, reply) => self.run_requested(request, pid, reply).await,
             Input::CallTimed(method, took) => self.calls.record(method, took),
@@ -192,6 +196,7 @@ impl Agent {
                         "surveyed the GPUs"
                     );
                     self.node.surveyed(*survey, epoch);
+                    self.surveys += 1;
                 }
                 probes.into_iter().for_each(|(uuid, probe)| self.node.probed(&uuid, probe));
             }
@@ -228,7 +233,8 @@ impl Agent {
         }
         self.node.budgets_changed(self.tenancy.register.replicas_at_grant());
         self.node.advance(now);
-        self.follow_limits();
+        self.follow_modes();
+        self.follow_time_slice();
         if let Some(keeper) = &mut self.keeper {
             keeper.keep(self.node.remembered()).await;
         }
@@ -242,6 +248,13 @@ impl Agent {
         }
         self.node.take_notices().into_iter().for_each(|notice| self.announce(notice));
         self.publish_labels();
+    }
+
+    fn follow_time_slice(&self) {
+        let Some(plan) = self.node.config().plan() else { return };
+        let shared = plan.offers.iter().filter(|(_, offer)| offer.replicas > 1);
+        let settings = shared.filter_map(|(uuid, _)| Some((uuid.clone(), plan.config.time.slice?)));
+        self.time_slices.want(settings.collect(), self.surveys);
     }
 
     fn publish_labels(&mut self) {

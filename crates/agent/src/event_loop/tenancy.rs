@@ -3,10 +3,11 @@
 use std::io::Read;
 use std::time::{Duration, Instant};
 
+use gpuslice_config::TimeMode;
 use gpuslice_core::handover::Edits;
 use gpuslice_core::node::Refusal;
 use gpuslice_core::tenancy::audit::{Action, Auditor, Reading};
-use gpuslice_core::tenancy::record::{Run, Shim, folder_name, stable_hash};
+use gpuslice_core::tenancy::record::{Run, folder_name, stable_hash};
 use gpuslice_core::tenancy::register::{Preparation, Register, Start};
 use tokio::sync::{oneshot, watch};
 
@@ -31,7 +32,7 @@ pub struct Tenancy {
     /// Set on a standalone agent.
     pub roots: Option<watch::Sender<Roots>>,
     /// What the tenants' settings were last told.
-    pub are_limits_on: Option<bool>,
+    pub modes: Option<(bool, TimeMode)>,
     pub is_reading: bool,
 }
 
@@ -41,7 +42,8 @@ impl Agent {
         preparation: Preparation,
     ) -> impl Future<Output = Result<Option<String>, String>> + use<> {
         self.tenancy.auditor.start_over(&preparation.folder, preparation.is_new);
-        self.tenancy.warden.prepare(preparation)
+        let duties = self.node.shim_config().map(|config| preparation.record.duties(config));
+        self.tenancy.warden.prepare(preparation, duties.unwrap_or_default())
     }
 
     /// Adds the shim to each container that is to have it, and answers once their folders are there.
@@ -128,7 +130,7 @@ impl Agent {
 
     fn admit_run(
         &mut self,
-        runs::Request { slots, name, memory }: runs::Request,
+        runs::Request { slots, name, memory, priority }: runs::Request,
         pid: u32,
     ) -> Result<Preparation, String> {
         if self.node.config().plan().is_none() {
@@ -142,7 +144,12 @@ impl Agent {
             .and_then(|mut it| it.read_exact(&mut random))
             .map_err(|it| format!("/dev/urandom: {it}"))?;
         let run = Run { name, pid, started, boot: Machine::real().epoch().boot };
-        self.tenancy.register.run(&self.node, (stable_hash(&random), run), slots, memory.as_deref())
+        self.tenancy.register.run(
+            &self.node,
+            (stable_hash(&random), run),
+            slots,
+            (memory.as_deref(), priority),
+        )
     }
 
     /// On a standalone agent, takes the place of the kubelet's records.
@@ -159,30 +166,22 @@ impl Agent {
         }
     }
 
-    /// Passes a change of `gpuslice.memory` on to the tenants that are running.
-    pub(super) fn follow_limits(&mut self) {
-        let are_on = self.node.limits().is_some();
-        let Tenancy { register, warden, are_limits_on, .. } = &mut self.tenancy;
-        if self.node.config().plan().is_none() || are_limits_on.replace(are_on) == Some(are_on) {
-            return;
-        }
-        if !are_on {
-            register.limits_turned_off();
-        }
-        for (folder, record) in register.records() {
-            warden.order(Order::Enforce(
-                folder.clone(),
-                record.clone(),
-                are_on && record.shim != Shim::OptedOut,
-            ));
+    /// Passes a change of `gpuslice.memory` or `gpuslice.time` on to the tenants that are running.
+    pub(super) fn follow_modes(&mut self) {
+        let Tenancy { register, warden, modes, .. } = &mut self.tenancy;
+        let Some(config) = self.node.config().plan().map(|plan| &plan.config) else { return };
+        if modes.replace((config.limits.are_enforced, config.time.mode)) != *modes {
+            register.config_changed(config);
+            for (folder, record) in register.records() {
+                warden.order(Order::Assign(folder.clone(), record.clone(), record.duties(config)));
+            }
         }
     }
 
     pub(super) fn read_ledgers(&mut self) {
         let Tenancy { register, warden, is_reading, .. } = &mut self.tenancy;
-        let is_budgeted =
-            self.node.config().plan().is_some_and(|it| it.config.reports_memory_budgets);
-        if register.is_empty() && !is_budgeted {
+        let is_watching = self.node.config().plan().is_some_and(|it| it.config.watches_tenants());
+        if register.is_empty() && !is_watching {
             self.tenancy.auditor = Auditor::default();
         } else if !std::mem::replace(is_reading, true) {
             let wanted = register.records().map(|(folder, it)| (folder.clone(), it.shares.len()));
@@ -195,6 +194,7 @@ impl Agent {
         *is_reading = false;
         self.meter.directory.refresh();
         let actions = auditor.audit((&self.node, &self.meter, register), reading, now);
+        self.meter.set_timed(auditor.timed_containers());
         let departed = register.take_departed(|folder| auditor.has_processes(folder), now);
         for action in actions {
             match action {

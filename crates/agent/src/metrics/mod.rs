@@ -5,7 +5,7 @@ mod dcgm;
 mod text;
 
 use gpuslice_core::status::{GpuStatus, SlotCounts};
-use gpuslice_core::usage::report::{ContainerUsage, GpuUsage, ShimState, Usage};
+use gpuslice_core::usage::report::{ContainerUsage, GpuUsage, ShimState, TimeSource, Usage, Wait};
 
 use crate::http::Overview;
 use text::Kind::{self, Counter, Gauge};
@@ -14,8 +14,10 @@ use text::{Labels, Page};
 type Series<T> = (&'static str, Kind, &'static str, fn(&T) -> Option<f64>);
 
 #[rustfmt::skip]
-const TENANT: [Series<ContainerUsage>; 8] = [
+const TENANT: [Series<ContainerUsage>; 10] = [
     ("gpuslice_container_gpu_seconds_total", Counter, "GPU time received.", |it| it.gpu_seconds),
+    ("gpuslice_container_wait_seconds_total", Counter, "Time with work ready while a neighbour had the GPU.", |it| it.wait_seconds),
+    ("gpuslice_container_slowdown", Gauge, "GPU time and waiting over GPU time, in the last half minute.", |it| Some(it.slowdown?.into())),
     ("gpuslice_container_memory_used_bytes", Gauge, "GPU memory held.", |it| Some(it.memory_used_bytes? as f64)),
     ("gpuslice_container_memory_limit_bytes", Gauge, "The memory budget.", |it| Some(it.memory_limit_bytes? as f64)),
     ("gpuslice_container_slots", Gauge, "Slots held.", |it| Some(it.slots.into())),
@@ -82,6 +84,20 @@ fn write_containers(page: &mut Page, usage: &Usage) {
     let tenants = labelled(usage, |gpu| &gpu.tenants);
     write_all(page, &TENANT, &tenants);
     page.family(
+        "gpuslice_container_waited_behind_seconds_total",
+        Counter,
+        "Waiting, for the three neighbours that caused most.",
+    );
+    for (labels, tenant) in &tenants {
+        for Wait { name, seconds } in &tenant.waited_behind {
+            let labels = labels
+                .clone()
+                .with("behind_namespace", &name.namespace)
+                .with("behind_pod", &name.pod);
+            page.sample(&labels.with("behind_container", &name.container), Some(seconds));
+        }
+    }
+    page.family(
         "gpuslice_container_info",
         Gauge,
         "The resource held, and how GPU time is obtained.",
@@ -89,7 +105,7 @@ fn write_containers(page: &mut Page, usage: &Usage) {
     for (labels, tenant) in tenants {
         let labels = labels.with("resource", tenant.resource.as_deref().unwrap_or_default());
         page.sample(
-            &labels.with("time_source", tenant.gpu_seconds.map_or("none", |_| "sampled")),
+            &labels.with("time_source", tenant.time_source.map_or("none", TimeSource::name)),
             Some(1),
         );
     }

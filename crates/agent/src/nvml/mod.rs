@@ -214,6 +214,29 @@ pub fn check(machine_root: &Path) -> Result<(), String> {
     open(Path::new("/"), &Machine { root: machine_root.into() }).map(drop)
 }
 
+/// Reads one GPU's memory, outside the agent.
+pub struct MemoryGauge(Nvml, u32);
+
+impl MemoryGauge {
+    pub fn open(machine_root: &Path, index: u32) -> Result<Self, String> {
+        let nvml = open(Path::new("/"), &Machine { root: machine_root.into() })?;
+        nvml.device(index)
+            .map(drop)
+            .map_err(|error| format!("there is no GPU {index}: {error}"))?;
+        Ok(Self(nvml, index))
+    }
+
+    /// Its UUID and product name.
+    pub fn identity(&self) -> Option<(String, String)> {
+        let device = self.0.device(self.1).ok()?;
+        self.0.uuid(device).ok().zip(self.0.name(device).ok())
+    }
+
+    pub fn used_bytes(&self) -> Option<u64> {
+        self.0.load(self.0.device(self.1).ok()?, &Default::default()).memory_used_bytes
+    }
+}
+
 fn open(driver_root: &Path, machine: &Machine) -> Result<Nvml, String> {
     let library = Library::load(Path::new(LIBRARY)).or_else(|cause| {
         let mut candidates =

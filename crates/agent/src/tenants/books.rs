@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_core::tenancy::overhead::{Books, DeviceBooks};
-use gpuslice_ledger::WORD_BYTES;
 use gpuslice_ledger::ledger::{self, Account, Ledger};
+use gpuslice_ledger::{WORD_BYTES, activity};
 use rustix::fs::OFlags;
 use rustix::process::{Flock, FlockType, fcntl_getlk};
 
@@ -19,8 +19,12 @@ pub fn read(path: &Path, devices: usize) -> Option<Books> {
     let file = OpenOptions::new().read(true).write(true).custom_flags(flags).open(path).ok()?;
     let mut bytes = vec![0; ledger::words(devices) * WORD_BYTES];
     // It is on the node's disk, and no quota counts it.
-    if file.metadata().ok()?.len() > bytes.len() as u64 {
-        _ = file.set_len(bytes.len() as u64);
+    let (length, whole) =
+        (file.metadata().ok()?.len(), (activity::file_words(devices) * WORD_BYTES) as u64);
+    if length > whole {
+        _ = file.set_len(whole);
+    } else if length < whole {
+        return None;
     }
     file.read_exact_at(&mut bytes, 0).ok()?;
     let words: Vec<_> =

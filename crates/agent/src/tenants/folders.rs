@@ -8,11 +8,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use gpuslice_core::handover::{PRELOAD_FILE, TENANT_FOLDER};
-use gpuslice_core::tenancy::record::{Record, Shim, stable_hash};
+use gpuslice_core::tenancy::record::{Duties, Record, Shim, stable_hash};
 use gpuslice_core::tenancy::register::Preparation;
 use gpuslice_ledger::settings::{self, Overhead};
-use gpuslice_ledger::{LEDGER_FILE, SETTINGS_FILE, WORD_BYTES, ledger, parse_uuid};
-use rustix::fs::{StatVfsMountFlags, XattrFlags, getxattr, setxattr, statvfs};
+use gpuslice_ledger::{DOORBELL_FILE, LEDGER_FILE, SETTINGS_FILE, WORD_BYTES, ledger, parse_uuid};
+use rustix::fs::{
+    CWD, FileType, Mode, StatVfsMountFlags, XattrFlags, getxattr, mknodat, setxattr, statvfs,
+};
 use tracing::warn;
 
 use super::books;
@@ -38,8 +40,8 @@ impl Folders {
         Self { root: state_dir.join(TENANTS_FOLDER), shim, is_standalone }
     }
 
-    pub(super) fn ledger(&self, folder: &str) -> PathBuf {
-        self.root.join(folder).join(LEDGER_FILE)
+    pub(super) fn path(&self, folder: &str) -> PathBuf {
+        self.root.join(folder)
     }
 
     /// A folder whose record cannot be read is left as it is, and its limits hold.
@@ -62,6 +64,7 @@ impl Folders {
     pub(super) fn prepare(
         &self,
         Preparation { folder, record, is_new }: &Preparation,
+        duties: Duties,
     ) -> Result<Option<String>> {
         let folder = self.root.join(folder);
         let write = || {
@@ -81,10 +84,9 @@ impl Folders {
                 Ok((uuid?, record.budget(share)))
             });
             let budgets = budgets.collect::<Result<Vec<_>>>()?;
-            let enforcing = record.shim == Shim::Preloaded;
             self.replace(
                 &folder.join(SETTINGS_FILE),
-                &bytes(settings::compose(enforcing, &budgets)),
+                &bytes(settings::compose(duties.limits_memory, duties.times_work, &budgets)),
                 0o644,
             )?;
             let ledger = folder.join(LEDGER_FILE);
@@ -94,14 +96,20 @@ impl Folders {
             self.open_up(&ledger, 0o666).or_else(|_| {
                 self.replace(&ledger, &bytes(ledger::compose(budgets.len())), 0o666)
             })?;
+            let doorbell = folder.join(DOORBELL_FILE);
+            _ = fs::remove_file(&doorbell);
+            mknodat(CWD, &doorbell, FileType::Fifo, Mode::empty(), 0)?;
+            self.open_up(&doorbell, 0o666)?;
             let shim = self.install_shim(&folder)?;
-            let preload =
-                if enforcing { format!("{TENANT_FOLDER}/{shim}\n") } else { String::new() };
+            let preload = if record.shim == Shim::Preloaded {
+                format!("{TENANT_FOLDER}/{shim}\n")
+            } else {
+                String::new()
+            };
             self.replace(&folder.join(PRELOAD_FILE), preload.as_bytes(), 0o644)?;
             anyhow::Ok(Some(shim))
         };
-        write()
-            .with_context(|| format!("cannot prepare the GPU memory limit in {}", folder.display()))
+        write().with_context(|| format!("cannot prepare the shim in {}", folder.display()))
     }
 
     /// Tenants share one copy through hard links. An earlier release's stays in their folders.
@@ -126,20 +134,21 @@ impl Folders {
         Ok(name)
     }
 
-    pub(super) fn enforce(&self, name: &str, record: &Record, enforcing: bool) -> Result<()> {
+    pub(super) fn assign(&self, name: &str, record: &Record, duties: Duties) -> Result<()> {
         let folder = self.root.join(name);
         let switch = || {
             self.write_record(&folder, record)?;
             if folder.join(SETTINGS_FILE).exists() {
-                self.set_word(name, settings::ENFORCING, enforcing.into())?;
+                self.set_word(name, settings::ENFORCING, duties.limits_memory.into())?;
+                self.set_word(name, settings::TIMING, duties.times_work.into())?;
             }
             // Only containers that start from now on get the new file.
-            if !enforcing && !self.is_standalone {
+            if record.shim == Shim::Off && !self.is_standalone {
                 self.replace(&folder.join(PRELOAD_FILE), b"", 0o644)?;
             }
             anyhow::Ok(())
         };
-        switch().with_context(|| format!("cannot turn the limit in {} on or off", folder.display()))
+        switch().with_context(|| format!("cannot change the settings in {}", folder.display()))
     }
 
     pub(super) fn set_overhead(
@@ -212,7 +221,7 @@ mod tests {
         }
         let [(folder, record)] = folders.load().try_into().unwrap();
         assert_eq!(folder_name(&record.resource, &record.ids), NAME);
-        folders.prepare(&Preparation { folder, record, is_new: false }).unwrap();
+        folders.prepare(&Preparation { folder, record, is_new: false }, Duties::default()).unwrap();
         let as_json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
         let written = fs::read_to_string(folders.root.join(NAME).join(RECORD_FILE)).unwrap();
         assert_eq!(as_json(&written), as_json(stored));

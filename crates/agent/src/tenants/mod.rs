@@ -7,13 +7,15 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use gpuslice_core::tenancy::audit::Reading;
-use gpuslice_core::tenancy::record::Record;
+use gpuslice_core::tenancy::record::{Duties, Record};
 use gpuslice_core::tenancy::register::Preparation;
+use gpuslice_ledger::LEDGER_FILE;
 use gpuslice_ledger::settings::Overhead;
 use tokio::sync::oneshot;
 use tracing::warn;
 
 use crate::inbox::{Inbox, Input};
+use crate::turns::{Entry, Turns};
 pub use folders::Folders;
 
 /// Half the time between samples.
@@ -21,9 +23,9 @@ const PROMPT: Duration = Duration::from_millis(450);
 
 pub enum Order {
     /// The answer is the shim's file name, if the tenant has one.
-    Prepare(Preparation, oneshot::Sender<Result<Option<String>, String>>),
-    /// Turns a tenant's limits on or off.
-    Enforce(String, Record, bool),
+    Prepare(Preparation, Duties, oneshot::Sender<Result<Option<String>, String>>),
+    /// Changes what a running tenant's shim does.
+    Assign(String, Record, Duties),
     SetOverhead(String, usize, Overhead),
     Remove(String),
     /// Each folder with its number of devices.
@@ -34,8 +36,9 @@ pub struct Warden(mpsc::Sender<Order>);
 
 impl Warden {
     pub fn spawn(folders: Folders, inbox: Inbox) -> std::io::Result<Self> {
-        let (sender, orders) = mpsc::channel();
-        let work = move || orders.into_iter().for_each(|order| carry_out(order, &folders, &inbox));
+        let ((sender, orders), turns) = (mpsc::channel(), Turns::spawn(inbox.clone())?);
+        let work =
+            move || orders.into_iter().for_each(|order| carry_out(order, &folders, &turns, &inbox));
         std::thread::Builder::new().name("tenants".into()).spawn(work)?;
         Ok(Self(sender))
     }
@@ -48,29 +51,46 @@ impl Warden {
     pub fn prepare(
         &self,
         preparation: Preparation,
+        duties: Duties,
     ) -> impl Future<Output = Result<Option<String>, String>> + use<> {
         let (reply, outcome) = oneshot::channel();
-        self.order(Order::Prepare(preparation, reply));
+        self.order(Order::Prepare(preparation, duties, reply));
         async { outcome.await.unwrap_or(Err("the agent is stopping".into())) }
     }
 }
 
-fn carry_out(order: Order, folders: &Folders, inbox: &Inbox) {
+fn carry_out(order: Order, folders: &Folders, turns: &Turns, inbox: &Inbox) {
+    let time = |folder: &str, record: &Record, Duties { times_work, takes_turns, .. }| {
+        let path = folders.path(folder);
+        let has_shim = path.join(LEDGER_FILE).exists();
+        turns.set(
+            folder,
+            (times_work && has_shim).then(|| Entry { path, record: record.clone(), takes_turns }),
+        );
+    };
     let outcome = match order {
-        Order::Prepare(preparation, reply) => {
-            let prepared = folders.prepare(&preparation);
+        Order::Prepare(preparation, duties, reply) => {
+            let prepared = folders.prepare(&preparation, duties);
+            time(&preparation.folder, &preparation.record, duties);
             _ = reply
                 .send(prepared.as_ref().map(Clone::clone).map_err(|error| format!("{error:#}")));
             prepared.map(drop)
         }
-        Order::Enforce(folder, record, enforcing) => folders.enforce(&folder, &record, enforcing),
+        Order::Assign(folder, record, duties) => {
+            time(&folder, &record, duties);
+            folders.assign(&folder, &record, duties)
+        }
         Order::SetOverhead(folder, device, overhead) => {
             folders.set_overhead(&folder, device, overhead)
         }
-        Order::Remove(folder) => folders.remove(&folder),
+        Order::Remove(folder) => {
+            turns.set(&folder, None);
+            folders.remove(&folder)
+        }
         Order::Read(wanted, asked_at) => {
             let read = |(folder, devices): (String, usize)| {
-                books::read(&folders.ledger(&folder), devices).map(|books| (folder, books))
+                books::read(&folders.path(&folder).join(LEDGER_FILE), devices)
+                    .map(|books| (folder, books))
             };
             let books = wanted.into_iter().filter_map(read).collect();
             inbox.send(Input::Ledgers(Reading { books, is_prompt: asked_at.elapsed() < PROMPT }));

@@ -1,20 +1,19 @@
-//! Holds what NVML shows against each tenant's budget and ledger.
+//! Follows each tenant from look to look, and decides when to correct, report or evict.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use gpuslice_ledger::settings::Overhead;
 
+use super::findings::{Examined, Finding, Kind, Standing, assess, examine};
 use super::overhead::{Books, reconcile};
-use super::record::{Record, Shim};
 use super::register::{Register, Tenant};
-use crate::hardware::{Gpu, MIB};
+use crate::hardware::MIB;
 use crate::holders::Container;
 use crate::node::Node;
 use crate::notice::{Notice, PodRef};
-use crate::plan::Plan;
-use crate::usage::meter::{Meter, Seen};
-use crate::usage::report::{ShimState, Usage};
+use crate::usage::meter::Meter;
+use crate::usage::report::{ShimState, TimeSource, Usage};
 
 /// NVML and the ledger are read at different moments, so a single look proves nothing.
 const REPORT_AFTER: Duration = Duration::from_secs(2);
@@ -22,8 +21,6 @@ const EVICT_AFTER: Duration = Duration::from_secs(30);
 /// Between Events of one kind about one container.
 const QUIET_FOR: Duration = Duration::from_secs(600);
 const BETWEEN_EVICTIONS: Duration = Duration::from_secs(60);
-/// The driver may load this much code for a tenant that has already filled its budget.
-const TOLERATED_EXCESS: u64 = 256 * MIB;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action {
@@ -41,12 +38,13 @@ pub struct Reading {
     pub is_prompt: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind {
-    OverBudget,
-    WithoutShim,
-    BadAnnotation,
-    Refused,
+/// What a tenant's shim has timed on one GPU since the last report. Tenants go by folder.
+#[derive(Debug)]
+pub struct Timed {
+    pub gpu: String,
+    pub folder: String,
+    pub seconds: f64,
+    pub waited_behind: Vec<(String, f64)>,
 }
 
 #[derive(Debug, Default)]
@@ -57,23 +55,8 @@ struct Case {
     evicted_at: Option<Duration>,
 }
 
-struct Finding {
-    kind: Kind,
-    message: String,
-    is_evictable: bool,
-}
-
 /// By pod UID, container and GPU.
 type Subject = (String, String, String);
-
-/// What the reports add for a container on a GPU.
-#[derive(Debug, Default)]
-struct Standing {
-    budget: Option<u64>,
-    shim: Option<ShimState>,
-    refusals: Option<u64>,
-    unknown_calls: Option<u64>,
-}
 
 #[derive(Debug, Default)]
 pub struct Auditor {
@@ -83,13 +66,6 @@ pub struct Auditor {
     refusals: HashMap<(String, usize), (u64, Duration)>,
     cases: BTreeMap<(Subject, Kind), Case>,
     standings: HashMap<(String, Container), Standing>,
-}
-
-/// A container on one GPU, with all that is known of it.
-struct Examined<'a> {
-    gpu: &'a Gpu,
-    seen: Seen<'a>,
-    tenant: Option<(&'a String, &'a Record, usize)>,
 }
 
 impl Auditor {
@@ -108,14 +84,14 @@ impl Auditor {
         let mut open = std::mem::take(&mut self.cases);
         let mut measured = HashMap::<(&String, usize), u64>::new();
         self.standings.clear();
-        if let Some(plan) = node.config.plan().filter(|plan| plan.config.reports_memory_budgets) {
+        if let Some(plan) = node.config.plan().filter(|plan| plan.config.watches_tenants()) {
             for examined in examine(node, meter, register, now) {
                 let Examined { gpu, seen, tenant } = &examined;
                 if let (Some((folder, _, device)), Some(bytes @ 1..)) = (*tenant, seen.memory_bytes)
                 {
                     *measured.entry((folder, device)).or_default() += bytes;
                 }
-                let (mut standing, findings) = self.assess(&examined, plan, register);
+                let (mut standing, findings) = assess(&examined, plan, register, &self.last);
                 for finding in findings {
                     let subject =
                         (seen.pod_uid.into(), seen.name.container.clone(), gpu.uuid.clone());
@@ -124,7 +100,7 @@ impl Auditor {
                     let pod = meter.directory.pod_ref(seen.pod_uid, seen.name);
                     actions.extend(case.pursue(&finding, pod, plan.config.limits.evicts, now));
                     if finding.kind == Kind::WithoutShim && case.has_lasted(REPORT_AFTER, now) {
-                        standing.shim = Some(ShimState::Missing);
+                        (standing.shim, standing.timed) = (Some(ShimState::Missing), None);
                     }
                     self.cases.insert(key, case);
                 }
@@ -142,90 +118,31 @@ impl Auditor {
         actions
     }
 
-    fn assess(
-        &self,
-        examined: &Examined,
-        plan: &Plan,
-        register: &Register,
-    ) -> (Standing, Vec<Finding>) {
-        let Examined { gpu, seen, tenant } = examined;
-        let (limits, mut findings) = (&plan.config.limits, Vec::new());
-        let mut find = |kind, is_evictable, text: String| {
-            findings.push(Finding {
-                kind,
-                is_evictable,
-                message: format!("Container {} {text}", seen.name.container),
-            });
-        };
-        let replicas = plan.offers.get(&gpu.uuid).map_or(0, |offer| offer.replicas);
-        let record =
-            tenant.map(|(_, record, _)| record).filter(|it| it.is_mounted || it.run.is_some());
-        let budget = match tenant.filter(|_| record.is_some()) {
-            Some((_, record, device)) => record.shares.get(device).map(|it| record.budget(it)),
-            None if replicas < 2 => None,
-            None => plan.budget(gpu, seen.slots, replicas).map(|share| {
-                let terms =
-                    register.wishes.get(seen.pod_uid).map(|wishes| wishes.terms(limits, share));
-                let terms = terms.transpose().unwrap_or_else(|refusal| {
-                    find(
-                        Kind::BadAnnotation,
-                        false,
-                        format!("would not be started under GPU memory limits: {refusal}"),
-                    );
-                    None
-                });
-                terms.and_then(|terms| terms.memory_bytes).unwrap_or(share)
-            }),
-        };
-        let Some(budget) = budget else { return (Standing::default(), findings) };
+    /// Whose timings stand in for NVML's samples, and how they are obtained.
+    pub fn timed_containers(&self) -> impl Iterator<Item = (&str, &Container, TimeSource)> {
+        self.standings
+            .iter()
+            .filter_map(|((gpu, name), it)| Some((&**gpu, name, it.timed.as_ref()?.1)))
+    }
 
-        // One that started before limits were on has never been shown its budget.
-        let shim = record.map_or(Shim::Off, |record| record.shim);
-        if let Some(used) = seen.memory_bytes.filter(|used| *used > budget) {
-            let outcome = if limits.are_enforced {
-                ""
-            } else {
-                ". With `memory: limited` it would be refused"
-            };
-            let text = format!(
-                "holds {} MiB of GPU {}, over its budget of {} MiB{outcome}",
-                used.div_ceil(MIB),
-                gpu.index,
-                budget / MIB
-            );
-            find(Kind::OverBudget, shim != Shim::Off && used - budget > TOLERATED_EXCESS, text);
+    /// Books timings to the containers. Those of a container that is not known yet are dropped,
+    /// since samples cover it until it is.
+    pub fn book(&self, timings: Vec<Timed>, meter: &mut Meter, now: Duration) {
+        let mut names = HashMap::<(&str, &str), (&Container, bool)>::new();
+        for ((gpu, name), standing) in &self.standings {
+            let Some((folder, _)) = &standing.timed else { continue };
+            // An init container and its successor share a folder, and only one of them runs.
+            let entry = names.entry((gpu, folder)).or_insert((name, standing.is_running));
+            *entry = if standing.is_running { (name, true) } else { *entry };
         }
-        let books = tenant.and_then(|(folder, ..)| self.last.books.get(folder));
-        let computing = seen.computing.unwrap_or(0);
-        let joined = books.map_or(0, |books| books.processes);
-        if limits.are_enforced && shim != Shim::OptedOut && computing > joined {
-            let cause = match shim {
-                Shim::Off => "It started before limits were turned on; create it again",
-                _ => {
-                    "A program in it may be static, use musl or RTLD_DEEPBIND, or have dropped the preload, or its ledger is damaged"
-                }
-            };
-            let text = format!(
-                "uses GPU {} without the shim, so its memory is not limited. {cause}",
-                gpu.index
-            );
-            find(Kind::WithoutShim, shim == Shim::Preloaded, text);
+        for Timed { gpu, folder, seconds, waited_behind } in &timings {
+            let name = |folder: &str| names.get(&(&**gpu, folder)).map(|(name, _)| *name);
+            let waits = waited_behind.iter().map(|(folder, seconds)| (name(folder), *seconds));
+            name(folder)
+                .into_iter()
+                .zip([waits])
+                .for_each(|(it, waits)| meter.timed(gpu, it, *seconds, waits, now));
         }
-        let state = match shim {
-            Shim::OptedOut => ShimState::OptedOut,
-            Shim::Off if joined == 0 => ShimState::NotInjected,
-            _ => ShimState::Active,
-        };
-        let counted = books.filter(|_| state == ShimState::Active);
-        let device =
-            counted.zip(*tenant).and_then(|(books, (.., device))| books.devices.get(device));
-        let standing = Standing {
-            budget: Some(budget),
-            shim: limits.are_enforced.then_some(state),
-            refusals: device.map(|device| device.refusals),
-            unknown_calls: counted.map(|books| books.unknown_calls),
-        };
-        (standing, findings)
     }
 
     fn announce_refusals(
@@ -308,32 +225,6 @@ impl Auditor {
             }
         }
     }
-}
-
-fn examine<'a>(
-    node: &'a Node,
-    meter: &'a Meter,
-    register: &'a Register,
-    now: Duration,
-) -> Vec<Examined<'a>> {
-    let mut tenants = HashMap::<(&str, &str, &str), _>::new();
-    for (folder, Tenant { record, holders, .. }) in
-        register.tenants.iter().filter(|(_, it)| it.left_at.is_none())
-    {
-        for (device, share) in record.shares.iter().enumerate() {
-            let of_holder = |(uid, name): &'a (String, String)| {
-                ((&**uid, &**name, &*share.gpu), (folder, record, device))
-            };
-            tenants.extend(holders.iter().map(of_holder));
-        }
-    }
-    let on_each =
-        node.gpus.iter().flat_map(|gpu| meter.seen(&gpu.uuid, now).map(move |seen| (gpu, seen)));
-    let examined = on_each.map(|(gpu, seen)| {
-        let tenant = tenants.get(&(seen.pod_uid, &*seen.name.container, &*gpu.uuid)).copied();
-        Examined { gpu, seen, tenant }
-    });
-    examined.collect()
 }
 
 /// An init container and its successor share a ledger, so both are named.

@@ -1,6 +1,7 @@
 //! Tenants: the containers and commands that have budgets, and whether they keep to them.
 
 pub mod audit;
+mod findings;
 pub mod overhead;
 pub mod record;
 pub mod register;

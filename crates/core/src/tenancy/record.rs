@@ -1,7 +1,9 @@
 //! What is kept of a tenant in its folder.
 
+use gpuslice_config::{Config, TimeMode};
 use serde::{Deserialize, Serialize};
 
+use super::terms::Priority;
 use crate::node::Node;
 use crate::slots::Slot;
 
@@ -15,6 +17,8 @@ pub struct Record {
     /// Whether the tenant is known to have been given the folder.
     pub is_mounted: bool,
     pub shim: Shim,
+    pub limit: Limit,
+    pub priority: Priority,
     /// What the tenant asked for, if less than its slots give.
     pub memory_bytes: Option<u64>,
     /// The pod whose annotations have been applied.
@@ -27,6 +31,7 @@ pub struct Record {
 pub struct Share {
     pub gpu: String,
     pub replicas: u32,
+    /// The largest number there is, where the GPU's memory is not known.
     pub bytes: u64,
 }
 
@@ -35,8 +40,32 @@ pub struct Share {
 pub enum Shim {
     Preloaded,
     OptedOut,
-    /// Limits have been off at some time since the tenant last started.
+    /// No setting has needed it at some time since the tenant last started.
     Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    /// It started while limits were off, so it has never been shown a budget.
+    None,
+    Enforced,
+    /// Limits have been off for a while since it started.
+    Lapsed,
+}
+
+/// What the shim is to do in a tenant.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Duties {
+    pub limits_memory: bool,
+    pub times_work: bool,
+    pub takes_turns: bool,
+}
+
+impl Limit {
+    pub fn on_starting(config: &Config) -> Self {
+        if config.limits.are_enforced { Self::Enforced } else { Self::None }
+    }
 }
 
 /// A command under `gpuslice run`.
@@ -58,7 +87,11 @@ impl Record {
             // A slot of an earlier plan may be granted for a moment longer.
             let planned = node.config.offer(&gpu.uuid).map_or(0, |offer| offer.replicas);
             let replicas = planned.max(numbers().max()?.saturating_add(1)).max(2);
-            let bytes = node.config.plan()?.budget(gpu, numbers().count() as u32, replicas)?;
+            let bytes = node
+                .config
+                .plan()?
+                .budget(gpu, numbers().count() as u32, replicas)
+                .unwrap_or(u64::MAX);
             Some(Share { gpu: gpu.uuid.clone(), replicas, bytes })
         });
         Self {
@@ -67,9 +100,25 @@ impl Record {
             shares: shares.collect(),
             is_mounted: true,
             shim: Shim::Preloaded,
+            limit: node.config.plan().map_or(Limit::None, |plan| Limit::on_starting(&plan.config)),
+            priority: Priority::Normal,
             memory_bytes: None,
             pod_uid: None,
             run: None,
+        }
+    }
+
+    /// A tenant of several GPUs takes no turns: its kernels may wait for each other, and two such
+    /// tenants could each hold the GPU that the other needs.
+    pub fn duties(&self, config: &Config) -> Duties {
+        let has_shim = self.shim != Shim::OptedOut && !self.shares.is_empty();
+        let times_work = has_shim && config.time.mode != TimeMode::Driver;
+        let is_on_one_gpu =
+            self.slots().all(|slot| self.shares.first().is_some_and(|it| it.gpu == slot.gpu));
+        Duties {
+            limits_memory: has_shim && config.limits.are_enforced && self.limit != Limit::None,
+            times_work,
+            takes_turns: times_work && config.time.mode == TimeMode::Fair && is_on_one_gpu,
         }
     }
 

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use gpuslice_config::Limits;
+use gpuslice_config::{Config, Limits};
 
-use super::record::{Record, Run, Shim, folder_name};
-use super::terms::{self, Terms, Wishes};
+use super::record::{Limit, Record, Run, Shim, folder_name};
+use super::terms::{self, Priority, Terms, Wishes};
 use crate::holders::{Assignment, Container, Observation};
 use crate::node::Node;
 use crate::notice::Notice;
@@ -101,7 +101,7 @@ impl Register {
     /// case [`Self::forget`] must clear away any earlier holder's folder.
     pub fn granted(&mut self, node: &Node, resource: &str, ids: &[String]) -> Option<Preparation> {
         let record = Record::new(node, resource, ids);
-        (node.limits().is_some() && !record.shares.is_empty())
+        (node.shim_config().is_some() && !record.shares.is_empty())
             .then(|| self.enter(folder_name(resource, ids), record, true))
     }
 
@@ -129,7 +129,7 @@ impl Register {
         // With no record it was admitted before limits were on, or the state folder has been lost.
         let mut record =
             known.unwrap_or(Record { is_mounted: false, ..Record::new(node, resource, ids) });
-        let Some((limits, share)) = node.limits().zip(record.smallest_share()) else {
+        let Some((config, share)) = node.shim_config().zip(record.smallest_share()) else {
             return Start::Go(None);
         };
 
@@ -139,12 +139,12 @@ impl Register {
                 && it.slot.resource != resource
         });
         if is_mixed && record.is_mounted {
-            return Start::Hold("while GPU memory is limited, a container can hold shared slots of only one resource".into());
+            return Start::Hold("with GPU memory limited or time measured, a container can hold shared slots of only one resource".into());
         }
         let uid = holder.map(|(uid, _)| uid.to_owned()).or(record.pod_uid.clone());
         let was_read = uid.is_some() && uid == record.pod_uid;
         let terms = match uid.as_ref().and_then(|uid| self.wishes.get(uid)) {
-            Some(wishes) => match wishes.terms(limits, share) {
+            Some(wishes) => match wishes.terms(config, share) {
                 Err(refusal) if record.is_mounted => return Start::Hold(refusal),
                 terms => {
                     let is_split = record.shares.len() > 1 && node.prefers_one_gpu();
@@ -154,13 +154,16 @@ impl Register {
                     terms.unwrap_or_default()
                 }
             },
-            None if was_read => {
-                Terms { memory_bytes: record.memory_bytes, opts_out: record.shim == Shim::OptedOut }
-            }
+            None if was_read => Terms {
+                memory_bytes: record.memory_bytes,
+                opts_out: record.shim == Shim::OptedOut,
+                priority: record.priority,
+            },
             None if may_wait => return Start::Wait,
             None => Terms::default(),
         };
-        record.memory_bytes = terms.memory_bytes;
+        (record.memory_bytes, record.priority) = (terms.memory_bytes, terms.priority);
+        record.limit = Limit::on_starting(config);
         record.shim = if terms.opts_out { Shim::OptedOut } else { Shim::Preloaded };
         let preparation = self.enter(folder.clone(), record, false);
         if let Some((tenant, (uid, container))) = self.tenants.get_mut(&folder).zip(holder) {
@@ -178,13 +181,13 @@ impl Register {
         node: &Node,
         (folder, run): (String, Run),
         slots: u32,
-        memory: Option<&str>,
+        (memory, priority): (Option<&str>, Priority),
     ) -> Result<Preparation, String> {
         if self.runs().any(|(_, it)| it.pid == run.pid) {
             return Err("this process is a tenant already".into());
         }
         let (resource, ids) = node.free_slots(slots)?;
-        let mut record = Record { run: Some(run), ..Record::new(node, &resource, &ids) };
+        let mut record = Record { run: Some(run), priority, ..Record::new(node, &resource, &ids) };
         let is_budgeted = node.config.plan().is_some_and(|plan| plan.config.reports_memory_budgets);
         record.memory_bytes = match (memory, record.smallest_share().filter(|_| is_budgeted)) {
             (Some(text), Some(share)) => Some(terms::lowered("--memory", text, share)?),
@@ -196,7 +199,7 @@ impl Register {
             }
             (None, _) => None,
         };
-        if node.limits().is_none() || record.shares.is_empty() {
+        if node.shim_config().is_none() || record.shares.is_empty() {
             (record.shim, record.is_mounted) = (Shim::Off, false);
         }
         Ok(self.enter(folder, record, true))
@@ -272,16 +275,24 @@ impl Register {
         self.tenants.extract_if(.., is_gone).map(|(folder, _)| folder).collect()
     }
 
-    /// From now on nothing tells which containers start with the shim.
-    pub fn limits_turned_off(&mut self) {
-        let records = self.tenants.values_mut().map(|tenant| &mut tenant.record);
-        records.for_each(|record| record.shim = Shim::Off);
+    /// Notes what a new config has turned off. With no shim needed, nothing tells which containers
+    /// start with it.
+    pub fn config_changed(&mut self, config: &Config) {
+        for Tenant { record, .. } in self.tenants.values_mut() {
+            if !config.needs_shim() {
+                record.shim = Shim::Off;
+            }
+            if !config.limits.are_enforced && record.limit == Limit::Enforced {
+                record.limit = Limit::Lapsed;
+            }
+        }
     }
 
     /// For each slot with a budget, the `replicas` that the budget was cut for.
     pub fn replicas_at_grant(&self) -> BTreeMap<Slot, u32> {
-        let present =
-            self.tenants.values().filter(|it| it.left_at.is_none() && it.record.is_mounted);
+        let present = self.tenants.values().filter(|it| {
+            it.left_at.is_none() && it.record.is_mounted && it.record.limit != Limit::None
+        });
         let of_tenant = |Tenant { record, .. }: &Tenant| {
             let replicas =
                 |slot: &Slot| Some(record.shares.iter().find(|it| it.gpu == slot.gpu)?.replicas);
@@ -315,6 +326,11 @@ impl Node {
         Some(&self.config.plan()?.config.limits).filter(|limits| limits.are_enforced)
     }
 
+    /// None unless tenants get the shim.
+    pub fn shim_config(&self) -> Option<&Config> {
+        Some(&self.config.plan()?.config).filter(|config| config.needs_shim())
+    }
+
     fn prefers_one_gpu(&self) -> bool {
         self.config.plan().is_some_and(|plan| plan.config.placement.same_gpu)
     }
@@ -322,7 +338,7 @@ impl Node {
 
 fn split_notice(wishes: &Wishes, record: &Record) -> Notice {
     let message = format!(
-        "No one GPU had {} free slots, so a container has a separate memory budget on each of {} GPUs",
+        "No one GPU had {} free slots, so a container has a separate share of each of {} GPUs",
         record.ids.len(),
         record.shares.len()
     );

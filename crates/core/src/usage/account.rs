@@ -1,6 +1,10 @@
 //! What one container has used of one GPU.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
+
+use super::report::TimeSource;
+use crate::holders::Container;
 
 const BUCKET_SECONDS: u64 = 2;
 /// A minute.
@@ -52,6 +56,10 @@ impl Seconds {
         )
     }
 
+    pub fn lately(&self, now: Duration) -> f32 {
+        Self::last_buckets(SHARE_BUCKETS, Duration::ZERO, now).map(|it| self.in_bucket(it)).sum()
+    }
+
     /// The same in percent for each bucket that has been sampled, oldest first.
     pub fn history(&self, whole: &Self, from: Duration, now: Duration) -> Vec<u8> {
         let sampled =
@@ -69,6 +77,11 @@ fn fraction(part: f32, whole: f32) -> f32 {
 #[derive(Clone, Debug)]
 pub struct Account {
     pub seconds: Seconds,
+    /// None while its time comes from samples.
+    pub timed: Option<TimeSource>,
+    /// With work ready while a neighbour had the GPU: in all, and behind each that is still known.
+    pub waited: Seconds,
+    pub waited_behind: BTreeMap<Container, f64>,
     pub opened_at: Duration,
     /// When it last held a slot or had a process.
     pub seen_at: Duration,
@@ -87,6 +100,9 @@ impl Account {
     pub fn new(now: Duration) -> Self {
         Self {
             seconds: Seconds::default(),
+            timed: None,
+            waited: Seconds::default(),
+            waited_behind: BTreeMap::new(),
             opened_at: now,
             seen_at: now,
             idle_since: now,
@@ -102,10 +118,11 @@ impl Account {
         (self.processes, self.memory_bytes) = (0, Some(0));
     }
 
-    /// A new pod of the same name keeps only the counter, which must not go down.
+    /// A new pod of the same name keeps only the counters, which must not go down.
     pub fn pass_to(&mut self, pod_uid: Option<String>, now: Duration) {
-        let seconds = Seconds { total: self.seconds.total, ..Seconds::default() };
-        *self = Self { seconds, pod_uid, seen_at: self.seen_at, ..Self::new(now) };
+        let [seconds, waited] = [&self.seconds, &self.waited]
+            .map(|it| Seconds { total: it.total, ..Seconds::default() });
+        *self = Self { seconds, waited, pod_uid, seen_at: self.seen_at, ..Self::new(now) };
     }
 
     pub fn add_process(&mut self, memory_bytes: Option<u64>, now: Duration) {

@@ -1,11 +1,12 @@
 //! Books each sample to the containers that it came from.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use super::account::{Account, Seconds};
 use super::directory::{Directory, Owner};
 use super::origin::Origin;
+use super::report::TimeSource;
 use super::sampling::{GpuSample, ProcessSample, Readings};
 use crate::hardware::MIB;
 use crate::holders::Container;
@@ -52,6 +53,7 @@ pub(crate) struct Seen<'a> {
     pub name: &'a Container,
     pub pod_uid: &'a str,
     pub slots: u32,
+    pub is_current: bool,
     /// Its processes, less those of its pod that only draw.
     pub computing: Option<u32>,
     pub memory_bytes: Option<u64>,
@@ -71,6 +73,44 @@ impl Meter {
         }
     }
 
+    /// From now on these containers' time is their shims', and every other's is sampled.
+    pub fn set_timed<'a>(
+        &mut self,
+        timed: impl Iterator<Item = (&'a str, &'a Container, TimeSource)>,
+    ) {
+        self.gpus
+            .values_mut()
+            .flat_map(|gpu| gpu.tenants.values_mut())
+            .for_each(|it| it.timed = None);
+        for (uuid, name, source) in timed {
+            if let Some(account) = self.gpus.get_mut(uuid).and_then(|gpu| gpu.tenants.get_mut(name))
+            {
+                account.timed = Some(source);
+            }
+        }
+    }
+
+    pub(crate) fn timed<'a>(
+        &mut self,
+        uuid: &str,
+        name: &Container,
+        seconds: f64,
+        waits: impl Iterator<Item = (Option<&'a Container>, f64)>,
+        now: Duration,
+    ) {
+        let Some(gpu) = self.gpus.get_mut(uuid) else { return };
+        let Some(account) = gpu.tenants.get_mut(name).filter(|it| it.timed.is_some()) else {
+            return;
+        };
+        gpu.busy.add(seconds, now);
+        account.add_work(seconds, now);
+        for (neighbour, seconds) in waits {
+            account.waited.add(seconds, now);
+            neighbour
+                .inspect(|it| *account.waited_behind.entry((*it).clone()).or_default() += seconds);
+        }
+    }
+
     pub(crate) fn seen(&self, uuid: &str, now: Duration) -> impl Iterator<Item = Seen<'_>> {
         let gpu =
             self.gpus.get(uuid).filter(|it| it.lists_processes && is_fresh(it.sampled_at, now));
@@ -85,6 +125,7 @@ impl Meter {
                 name,
                 pod_uid,
                 slots: holding.slots,
+                is_current: holding.is_current,
                 computing: account.map(|account| account.processes.saturating_sub(drawing as u32)),
                 memory_bytes: account.and_then(|account| account.memory_bytes),
             })
@@ -134,9 +175,12 @@ impl GpuMeter {
             sample;
         self.drawing = drawing;
         self.open_accounts(&uuid, directory, now);
-        if let Some(window_seconds) = window_seconds {
+        // Where the driver takes no samples, shims may still time their work.
+        let is_any_timed = self.tenants.values().any(|account| account.timed.is_some());
+        let since_last =
+            self.sampled_at.filter(|_| is_any_timed).map(|at| now.saturating_sub(at).as_secs_f64());
+        if let Some(window_seconds) = window_seconds.or(since_last) {
             self.watched.add(window_seconds, now);
-            self.busy.add(processes.iter().filter_map(|process| process.gpu_seconds).sum(), now);
             self.timed_at = Some(now);
         }
         (self.sampled_at, self.lists_processes, self.readings) =
@@ -207,6 +251,12 @@ impl GpuMeter {
             accounts.retain(|_, account| now < account.seen_at + KEPT_FOR);
             accounts.values_mut().for_each(Account::begin_sample);
         }
+        if self.tenants.values().any(|account| !account.waited_behind.is_empty()) {
+            let present: HashSet<_> = directory.holdings(uuid).map(|(name, _)| name).collect();
+            self.tenants
+                .values_mut()
+                .for_each(|it| it.waited_behind.retain(|name, _| present.contains(name)));
+        }
         self.strays.entry(Container::default()).or_insert_with(|| Account::new(now)).seen_at = now;
         for (container, holding) in directory.holdings(uuid) {
             let account = match self.tenants.get_mut(container) {
@@ -226,6 +276,9 @@ impl GpuMeter {
     }
 
     fn charge(&mut self, owner: Owner, process: &ProcessSample, now: Duration) {
+        let is_timed = matches!(&owner, Owner::Tenant(name) if self.tenants.get(name).is_some_and(|it| it.timed.is_some()));
+        let gpu_seconds = process.gpu_seconds.filter(|_| !is_timed);
+        self.busy.add(gpu_seconds.unwrap_or(0.0), now);
         let account = match owner {
             Owner::Tenant(container) => self.tenants.entry(container),
             Owner::Stray(container) => self.strays.entry(container),
@@ -242,7 +295,7 @@ impl GpuMeter {
         if process.is_running {
             account.add_process(process.memory_bytes, now);
         }
-        if let Some(seconds) = process.gpu_seconds {
+        if let Some(seconds) = gpu_seconds {
             account.add_work(seconds, now);
         }
     }

@@ -14,6 +14,8 @@ use crate::node::Node;
 
 /// Long enough for one scrape to see a stray process that came and went.
 const STRAY_SHOWN_FOR: Duration = Duration::from_secs(30);
+/// Keeps the number of series in step with the number of containers.
+const NEIGHBOURS_SHOWN: usize = 3;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -67,10 +69,43 @@ pub struct ContainerUsage {
     pub memory_used_bytes: Option<u64>,
     pub memory_limit_bytes: Option<u64>,
     pub idle_seconds: Option<f64>,
-    /// Only while memory is limited.
+    pub time_source: Option<TimeSource>,
+    /// With work ready while a neighbour had the GPU. Only where the shim times its work.
+    pub wait_seconds: Option<f64>,
+    /// Its time and its waiting over its time alone, in the last half minute.
+    pub slowdown: Option<f32>,
+    /// The few neighbours that it has waited behind most, most first.
+    pub waited_behind: Vec<Wait>,
+    /// Only while tenants get the shim.
     pub shim: Option<ShimState>,
     pub memory_refusals: Option<u64>,
     pub unknown_calls: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Wait {
+    #[serde(flatten)]
+    pub name: Container,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TimeSource {
+    Estimated,
+    Leased,
+    #[serde(other)]
+    Sampled,
+}
+
+impl TimeSource {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Estimated => "estimated",
+            Self::Leased => "leased",
+            Self::Sampled => "sampled",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,6 +138,7 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
     let used = |name: &Container, account: Option<&Account>| {
         let account = account.filter(|account| !account.is_confused);
         let (timed, listed) = (account.filter(|_| is_timed), account.filter(|_| is_listed));
+        let by_shim = account.filter(|account| account.timed.is_some());
         ContainerUsage {
             name: name.clone(),
             processes: listed.map(|account| account.processes),
@@ -113,6 +149,15 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
                 it.seconds.history(&metered.watched, it.opened_at, now)
             }),
             idle_seconds: timed.map(|account| now.saturating_sub(account.idle_since).as_secs_f64()),
+            time_source: account
+                .filter(|_| is_counted)
+                .map(|it| it.timed.unwrap_or(TimeSource::Sampled)),
+            wait_seconds: by_shim.map(|account| account.waited.total),
+            slowdown: by_shim.and_then(|account| {
+                let ran = Some(account.seconds.lately(now)).filter(|ran| *ran > 0.0)?;
+                Some(1.0 + account.waited.lately(now) / ran)
+            }),
+            waited_behind: by_shim.map_or_else(Vec::new, longest_waits),
             ..ContainerUsage::default()
         }
     };
@@ -161,6 +206,16 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
         tenants: tenants.collect(),
         unallocated: strays.map(|(name, account)| used(name, Some(account))).collect(),
     }
+}
+
+fn longest_waits(account: &Account) -> Vec<Wait> {
+    let mut waits: Vec<_> = account.waited_behind.iter().collect();
+    waits.sort_by(|a, b| b.1.total_cmp(a.1));
+    waits
+        .into_iter()
+        .take(NEIGHBOURS_SHOWN)
+        .map(|(name, seconds)| Wait { name: name.clone(), seconds: *seconds })
+        .collect()
 }
 
 /// `45s`, `12m`, `3h05m`, `2d04h`.

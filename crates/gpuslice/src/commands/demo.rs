@@ -17,9 +17,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use crate::fleet::{Fleet, Target};
+use crate::scenes::{before_and_after_fair_time, greedy_tenant};
 use crate::terminal::{say, table};
 use crate::top::{self, Sort, Source};
-use crate::workstation::Workstation;
 
 const HARDWARE: &str = "2xT4";
 const CONFIG: &str = "\
@@ -41,12 +41,12 @@ const PODS: [(&str, u64, u8); 7] = [
 ];
 /// Long enough for a few dozen samples.
 const PLAIN_WATCH: Duration = Duration::from_secs(5);
-const SHORTEST_DEMO: Duration = Duration::from_secs(3);
+const SHORTEST_DEMO: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// End after this long [default: when you quit the live view, or 5 without a terminal]
+    /// End after this long [default: when you quit the live view, or soon without a terminal]
     #[arg(long, value_name = "N")]
     seconds: Option<u32>,
 }
@@ -106,9 +106,16 @@ async fn tour(folder: &Path, duration: Option<Duration>) -> Result<()> {
     say(&tokio::task::spawn_blocking(move || greedy_tenant(&second)).await??)?;
 
     say(
-        "\n7. Back on the first node, the pods set to work, and so does someone logged in to the node. `gpuslice top` shows who uses what.\n",
+        "\n7. Three tenants share a T4, first as the driver sees fit and then with `gpuslice.time: fair`.\n   Each column has the share of GPU time, and how long a round of work can take.\n",
+    )?;
+    let third = folder.to_owned();
+    say(&tokio::task::spawn_blocking(move || before_and_after_fair_time(&third)).await??)?;
+
+    say(
+        "\n8. Back on the first node, the pods set to work, and so does someone logged in to the node. `gpuslice top` shows who uses what.\n",
     )?;
     node.start_work()?;
+    let working_since = Instant::now();
     let fleet =
         Fleet::connect(Target { agent: address.as_str().map(Into::into), ..Target::default() })
             .await?;
@@ -122,26 +129,13 @@ async fn tour(folder: &Path, duration: Option<Duration>) -> Result<()> {
         (true, Some(duration)) => {
             timeout_at(began + duration, top::watch(&source, Sort::Time)).await.unwrap_or(Ok(()))?
         }
-        (false, _) => sleep_until(began + duration.unwrap_or(PLAIN_WATCH)).await,
+        (false, _) => {
+            sleep_until(duration.map_or(working_since + PLAIN_WATCH, |it| began + it)).await
+        }
     }
     // The agent looks once a second, and the table should not show less than it will know by then.
-    sleep_until(began + SHORTEST_DEMO).await;
+    sleep_until(working_since + SHORTEST_DEMO).await;
     Ok(say(&top::plain(&source.read().await?, Sort::Time))?)
-}
-
-fn greedy_tenant(folder: &Path) -> Result<String> {
-    fs::create_dir(folder)?;
-    let machine = Workstation::start(folder, Some("T4"), 0)?;
-    let (mut greedy, mut neighbour) = (machine.tenant("resolver")?, machine.tenant("resolver")?);
-    let (total, free) = (greedy.number("total")?, neighbour.number("free")?);
-    let taken = greedy.number("fill linear 512")?;
-    let free_after = neighbour.number("free")?;
-    neighbour.expect("take linear 3000", "ok")?;
-    Ok(format!(
-        "greedy     sees a GPU of {total} MiB, and is refused after {taken} MiB, with this on its stderr:\n           {}\n\
-         neighbour  had {free} MiB free, has {free_after} MiB free now, and carries on with 3000 MiB",
-        greedy.kill().trim()
-    ))
 }
 
 struct Node {

@@ -1,4 +1,5 @@
 pub mod agent;
+pub mod bench;
 pub mod check_gpu;
 pub mod clear_fault;
 pub mod demo;

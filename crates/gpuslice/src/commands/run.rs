@@ -7,6 +7,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 use gpuslice_agent::SHIM_PREFIX;
 use gpuslice_agent::runs::{Granted, Request, ask};
+use gpuslice_core::tenancy::terms::Priority;
 
 use super::StateDir;
 
@@ -25,9 +26,9 @@ pub struct Args {
     /// A memory budget below what the slots give, such as 2Gi
     #[arg(long, value_name = "QUANTITY", allow_hyphen_values = true)]
     memory: Option<String>,
-    /// Has no effect while the driver shares out GPU time
-    #[arg(long, default_value = "normal", value_parser = ["latency", "normal", "batch"])]
-    priority: String,
+    /// latency, normal or batch; it counts where time is shared fairly
+    #[arg(long, default_value = "normal")]
+    priority: Priority,
     #[command(flatten)]
     state: StateDir,
     #[arg(last = true, required = true, value_name = "CMD")]
@@ -35,7 +36,7 @@ pub struct Args {
 }
 
 /// Becomes the command. The agent watches this PID, so the slots are free however it ends.
-pub fn run(Args { slots, name, memory, state, command, .. }: Args) -> Result<ExitCode> {
+pub fn run(Args { slots, name, memory, priority, state, command }: Args) -> Result<ExitCode> {
     let (program, arguments) = command.split_first().context("give a command after --")?;
     let is_fit = |name: &String| (1..=LONGEST_NAME).contains(&name.chars().count());
     ensure!(name.as_ref().is_none_or(is_fit), "--name takes 1 to {LONGEST_NAME} characters");
@@ -44,7 +45,7 @@ pub fn run(Args { slots, name, memory, state, command, .. }: Args) -> Result<Exi
         file.to_string_lossy().chars().take(LONGEST_NAME).collect()
     });
     let state_dir = std::path::absolute(&state.state_dir)?;
-    let Granted { gpu, shim } = ask(&state_dir, &Request { slots, name, memory })?;
+    let Granted { gpu, shim } = ask(&state_dir, &Request { slots, name, memory, priority })?;
 
     let mut command = Command::new(program);
     command.args(arguments).env("CUDA_VISIBLE_DEVICES", gpu);

@@ -26,7 +26,7 @@ const NOT_INSTALLED: i32 = 77;
 const NO_PYTHON: i32 = 127;
 const LONGEST_CASE: Duration = Duration::from_secs(90);
 /// From the start of the whole check, to leave time for the rest.
-const DEADLINE: Duration = Duration::from_secs(200);
+const DEADLINE: Duration = Duration::from_secs(225);
 
 pub fn check(
     machine: &Workstation,

@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 
 use gpuslice_config::printable;
 use gpuslice_core::hardware::MIB;
+use gpuslice_core::holders::Container;
 use gpuslice_core::usage::report::{ContainerUsage, GpuUsage, ShimState, short_duration};
 
 use super::NodeUsage;
@@ -11,6 +12,7 @@ use super::NodeUsage;
 pub const HEADER: [&str; 7] =
     ["GPU AND TENANTS", "SLOTS", "GPU TIME", "HISTORY", "MEMORY", "IDLE", "NOTE"];
 const UNKNOWN: &str = "-";
+const NOTABLE_SLOWDOWN: f32 = 1.05;
 const BAR_WIDTH: usize = 10;
 const HISTORY_WIDTH: usize = 15;
 
@@ -102,9 +104,15 @@ fn gpu_row(gpu: &GpuUsage) -> Row {
     Row::new(if gpu.fault.is_some() { Kind::Trouble } else { Kind::Gpu }, cells)
 }
 
+fn full_name(Container { namespace, pod, container }: &Container) -> String {
+    Vec::from_iter(
+        [namespace, pod, container].map(String::as_str).into_iter().filter(|part| !part.is_empty()),
+    )
+    .join("/")
+}
+
 fn user_row(user: &ContainerUsage, gpu: &GpuUsage) -> Row {
-    let parts = [&user.name.namespace, &user.name.pod, &user.name.container].map(String::as_str);
-    let name = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/");
+    let name = full_name(&user.name);
     let note = match user.memory_used_bytes.zip(user.memory_limit_bytes) {
         _ if user.slots == 0 => "no slot",
         Some((used, limit)) if used > limit => "over budget",
@@ -115,7 +123,12 @@ fn user_row(user: &ContainerUsage, gpu: &GpuUsage) -> Row {
     let budget = user.memory_limit_bytes.map(|limit| format!("budget {} MiB", limit / MIB));
     let refusals =
         user.memory_refusals.filter(|count| *count > 0).map(|it| format!("{it} refused"));
-    let notes = [budget, refusals, (!note.is_empty()).then(|| note.into())];
+    let slowed = user.slowdown.filter(|slowdown| *slowdown >= NOTABLE_SLOWDOWN).map(|slowdown| {
+        let behind =
+            user.waited_behind.first().map(|it| format!(" behind {}", full_name(&it.name)));
+        format!("{slowdown:.1}x slower{}", behind.unwrap_or_default())
+    });
+    let notes = [slowed, budget, refusals, (!note.is_empty()).then(|| note.into())];
     let cells = [
         format!("   {}", if name.is_empty() { "(no known pod)" } else { &name }),
         if user.slots == 0 { "none".into() } else { user.slots.to_string() },

@@ -39,6 +39,7 @@ pub fn device_attribute(device: Ordinal, which: u32) -> Option<i32> {
     answer(|value| call!(cuDeviceGetAttribute(value => &mut i32, which => u32, device => Ordinal)))
 }
 
+#[inline]
 pub fn current_context() -> Option<Handle> {
     answer(|context| call!(cuCtxGetCurrent(context => &mut Handle)))
 }
@@ -81,6 +82,39 @@ pub fn despite_capture<T>(work: impl FnOnce() -> T) -> T {
         exchange(&mut mode);
     }
     result
+}
+
+/// Does `work` with this context current.
+pub fn within(context: Handle, work: impl FnOnce()) {
+    if current_context() == Some(context) {
+        work();
+    } else if call!(cuCtxPushCurrent_v2(context => Handle)) == SUCCESS {
+        work();
+        _ = call!(cuCtxPopCurrent_v2(&mut 0 => &mut Handle));
+    }
+}
+
+pub fn create_event() -> Option<Handle> {
+    answer(|event| call!(cuEventCreate(event => &mut Handle, 0 => u32)))
+}
+
+pub fn destroy_event(event: Handle) {
+    _ = call!(cuEventDestroy_v2(event => Handle));
+}
+
+pub fn record_event(event: Handle, stream: Handle) -> bool {
+    call!(cuEventRecord(event => Handle, stream => Handle)) == SUCCESS
+}
+
+/// An event of a context that has failed will never be more done than it is.
+pub fn is_event_done(event: Handle) -> bool {
+    call!(cuEventQuery(event => Handle)) != NOT_READY
+}
+
+pub fn microseconds_between(start: Handle, end: Handle) -> Option<f32> {
+    let elapsed =
+        answer(|it| call!(cuEventElapsedTime(it => &mut f32, start => Handle, end => Handle)));
+    elapsed.map(|milliseconds| 1000.0 * milliseconds.max(0.0))
 }
 
 pub fn default_pool(device: Ordinal) -> Option<Handle> {

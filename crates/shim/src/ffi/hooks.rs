@@ -4,7 +4,7 @@
 use super::loader::{Entry, Name};
 use crate::abi::*;
 use crate::tenant::{self, Tenant};
-use crate::{arrays, blocks, contexts, graphs, pools, queries, resolver, vmm};
+use crate::{arrays, blocks, contexts, graphs, pools, queries, resolver, timing, vmm};
 
 /// What the stubs that stand in for a missing driver answer.
 const NO_CUDA: Status = 34;
@@ -34,7 +34,7 @@ const fn is_per_thread(symbol: &str) -> bool {
 }
 
 pub fn all_hooks() -> impl Iterator<Item = &'static Hook> {
-    ALWAYS.iter().chain(IN_TENANTS).copied()
+    ALWAYS.iter().chain(IN_TENANTS).chain(WORK).copied()
 }
 
 /// Each entry is `family: [symbol since, ...] (parameters) => body`. In a body, `$call` makes the
@@ -89,6 +89,14 @@ macro_rules! tenant_hooks {
             None => $call(),
         };)* }
     };
+}
+
+fn synchronise(
+    tenant: &'static Tenant,
+    stream: Option<Handle>,
+    call: impl FnOnce() -> Status,
+) -> Status {
+    pools::settle_after(tenant, || timing::synchronise(tenant, stream, call))
 }
 
 hooks! { ALWAYS, |call, named|
@@ -163,14 +171,15 @@ tenant_hooks! { IN_TENANTS, |tenant, call, named|
         => pools::learn(tenant, out, location.map(|it| (kind, *it)), call);
     cuMemPoolDestroy: [cuMemPoolDestroy 11020] (pool: Handle) => pools::destroy(tenant, pool, call);
     cuMemPoolTrimTo: [cuMemPoolTrimTo 11020] (pool: Handle, keep: u64) => pools::settle_after(tenant, call);
-    cuStreamSynchronize: [cuStreamSynchronize 2000, cuStreamSynchronize_ptsz 7000] (stream: Handle) => pools::settle_after(tenant, call);
+    cuStreamSynchronize: [cuStreamSynchronize 2000, cuStreamSynchronize_ptsz 7000] (stream: Handle) => synchronise(tenant, Some(named(stream)), call);
     cuStreamDestroy: [cuStreamDestroy 2000, cuStreamDestroy_v2 4000] (stream: Handle) => {
         pools::forget_stream(tenant, Some(stream));
+        timing::forget_stream(tenant, stream);
         call()
     };
-    cuEventSynchronize: [cuEventSynchronize 2000] (event: Handle) => pools::settle_after(tenant, call);
-    cuCtxSynchronize: [cuCtxSynchronize 2000] () => pools::settle_after(tenant, call);
-    cuCtxSynchronize: [cuCtxSynchronize_v2 13000] (context: Handle) => pools::settle_after(tenant, call);
+    cuEventSynchronize: [cuEventSynchronize 2000] (event: Handle) => synchronise(tenant, None, call);
+    cuCtxSynchronize: [cuCtxSynchronize 2000] () => synchronise(tenant, None, call);
+    cuCtxSynchronize: [cuCtxSynchronize_v2 13000] (context: Handle) => synchronise(tenant, None, call);
 
     cuMemCreate: [cuMemCreate 10020] (out: Out<u64>, bytes: u64, properties: Option<&Properties>, flags: u64)
         => vmm::create(tenant, out, bytes, properties, call);
@@ -190,7 +199,66 @@ tenant_hooks! { IN_TENANTS, |tenant, call, named|
     cuGraphUpload: [cuGraphUpload 11010, cuGraphUpload_ptsz 11010] (executable: Handle, stream: Handle)
         => graphs::run(tenant, executable, named(stream), call);
     cuGraphLaunch: [cuGraphLaunch 10000, cuGraphLaunch_ptsz 10000] (executable: Handle, stream: Handle)
-        => graphs::run(tenant, executable, named(stream), call);
+        => timing::launch(tenant, named(stream), || graphs::run(tenant, executable, named(stream), call));
     cuGraphExecDestroy: [cuGraphExecDestroy 10000] (executable: Handle) => graphs::destroy(tenant, executable, call);
     cuDeviceGraphMemTrim: [cuDeviceGraphMemTrim 11040] (device: Ordinal) => graphs::settle_after_trim(tenant, device, call);
+}
+
+tenant_hooks! { WORK, |tenant, call, named|
+    cuLaunchKernel: [cuLaunchKernel 4000, cuLaunchKernel_ptsz 7000]
+        (function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Handle, arguments: usize, extra: usize)
+        => timing::launch(tenant, named(stream), call);
+    cuLaunchCooperativeKernel: [cuLaunchCooperativeKernel 9000, cuLaunchCooperativeKernel_ptsz 9000]
+        (function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Handle, arguments: usize)
+        => timing::launch(tenant, named(stream), call);
+    cuLaunchKernelEx: [cuLaunchKernelEx 11060, cuLaunchKernelEx_ptsz 11060] (config: Option<&LaunchConfig>, function: Handle, arguments: usize, extra: usize)
+        => timing::launch(tenant, named(config.map_or(0, |config| config.stream)), call);
+    cuLaunch: [cuLaunch 2000] (function: Handle) => timing::launch(tenant, named(0), call);
+    cuLaunchGrid: [cuLaunchGrid 2000] (function: Handle, width: i32, height: i32) => timing::launch(tenant, named(0), call);
+    cuLaunchGridAsync: [cuLaunchGridAsync 2000] (function: Handle, width: i32, height: i32, stream: Handle) => timing::launch(tenant, named(stream), call);
+
+    // Arguments that are not read go on as whole words, which serves their 32-bit forms too.
+    cuMemsetD8: [cuMemsetD8 2000, cuMemsetD8_v2 3020, cuMemsetD8_v2_ptds 7000] (to: u64, value: u64, count: u64)
+        => timing::launch(tenant, named(0), call);
+    cuMemsetD8Async: [cuMemsetD8Async 3020, cuMemsetD8Async_ptsz 7000] (to: u64, value: u64, count: u64, stream: Handle)
+        => timing::launch(tenant, named(stream), call);
+    cuMemsetD16: [cuMemsetD16 2000, cuMemsetD16_v2 3020, cuMemsetD16_v2_ptds 7000] (to: u64, value: u64, count: u64)
+        => timing::launch(tenant, named(0), call);
+    cuMemsetD16Async: [cuMemsetD16Async 3020, cuMemsetD16Async_ptsz 7000] (to: u64, value: u64, count: u64, stream: Handle)
+        => timing::launch(tenant, named(stream), call);
+    cuMemsetD32: [cuMemsetD32 2000, cuMemsetD32_v2 3020, cuMemsetD32_v2_ptds 7000] (to: u64, value: u64, count: u64)
+        => timing::launch(tenant, named(0), call);
+    cuMemsetD32Async: [cuMemsetD32Async 3020, cuMemsetD32Async_ptsz 7000] (to: u64, value: u64, count: u64, stream: Handle)
+        => timing::launch(tenant, named(stream), call);
+    cuMemsetD2D8: [cuMemsetD2D8 2000, cuMemsetD2D8_v2 3020, cuMemsetD2D8_v2_ptds 7000] (to: u64, pitch: u64, value: u64, width: u64, height: u64)
+        => timing::launch(tenant, named(0), call);
+    cuMemsetD2D8Async: [cuMemsetD2D8Async 3020, cuMemsetD2D8Async_ptsz 7000] (to: u64, pitch: u64, value: u64, width: u64, height: u64, stream: Handle)
+        => timing::launch(tenant, named(stream), call);
+    cuMemsetD2D16: [cuMemsetD2D16 2000, cuMemsetD2D16_v2 3020, cuMemsetD2D16_v2_ptds 7000] (to: u64, pitch: u64, value: u64, width: u64, height: u64)
+        => timing::launch(tenant, named(0), call);
+    cuMemsetD2D16Async: [cuMemsetD2D16Async 3020, cuMemsetD2D16Async_ptsz 7000] (to: u64, pitch: u64, value: u64, width: u64, height: u64, stream: Handle)
+        => timing::launch(tenant, named(stream), call);
+    cuMemsetD2D32: [cuMemsetD2D32 2000, cuMemsetD2D32_v2 3020, cuMemsetD2D32_v2_ptds 7000] (to: u64, pitch: u64, value: u64, width: u64, height: u64)
+        => timing::launch(tenant, named(0), call);
+    cuMemsetD2D32Async: [cuMemsetD2D32Async 3020, cuMemsetD2D32Async_ptsz 7000] (to: u64, pitch: u64, value: u64, width: u64, height: u64, stream: Handle)
+        => timing::launch(tenant, named(stream), call);
+    cuMemcpyDtoD: [cuMemcpyDtoD 2000, cuMemcpyDtoD_v2 3020, cuMemcpyDtoD_v2_ptds 7000] (to: u64, from: u64, bytes: u64)
+        => timing::launch(tenant, named(0), call);
+    cuMemcpyDtoDAsync: [cuMemcpyDtoDAsync 3000, cuMemcpyDtoDAsync_v2 3020, cuMemcpyDtoDAsync_v2_ptsz 7000] (to: u64, from: u64, bytes: u64, stream: Handle)
+        => timing::launch(tenant, named(stream), call);
+
+    cuStreamBeginCapture: [cuStreamBeginCapture 10000, cuStreamBeginCapture_ptsz 10000] (stream: Handle) => timing::begin_capture(tenant, call);
+    cuStreamBeginCapture: [cuStreamBeginCapture_v2 10010, cuStreamBeginCapture_v2_ptsz 10010] (stream: Handle, mode: u32) => timing::begin_capture(tenant, call);
+    cuStreamBeginCaptureToGraph: [cuStreamBeginCaptureToGraph 12030, cuStreamBeginCaptureToGraph_ptsz 12030]
+        (stream: Handle, graph: Handle, after: usize, edges: usize, count: usize, mode: u32) => timing::begin_capture(tenant, call);
+    cuStreamBeginRecaptureToGraph: [cuStreamBeginRecaptureToGraph 13030, cuStreamBeginRecaptureToGraph_ptsz 13030]
+        (stream: Handle, mode: u32, graph: Handle, callback: usize, data: usize) => timing::begin_capture(tenant, call);
+    cuStreamBeginCaptureToCig: [cuStreamBeginCaptureToCig 13010, cuStreamBeginCaptureToCig_ptsz 13010] (stream: Handle, parameters: usize)
+        => timing::begin_capture(tenant, call);
+    cuStreamEndCapture: [cuStreamEndCapture 10000, cuStreamEndCapture_ptsz 10000] (stream: Handle, graph: usize) => timing::end_capture(tenant, named(stream), call);
+    cuStreamEndCaptureToCig: [cuStreamEndCaptureToCig 13010, cuStreamEndCaptureToCig_ptsz 13010] (stream: Handle) => timing::end_capture(tenant, named(stream), call);
+    cuGreenCtxDestroy: [cuGreenCtxDestroy 12040] (context: Handle) => {
+        contexts::about_to_go(tenant, |_, _| true);
+        call()
+    };
 }

@@ -8,3 +8,4 @@ pub mod loader;
 mod runtime;
 pub mod sync;
 pub mod sys;
+pub mod thread;

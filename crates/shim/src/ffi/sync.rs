@@ -7,7 +7,7 @@ use core::ops::{Deref, DerefMut};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
-use super::sys::{Mapping, process_id, system_call};
+use super::sys::{self, Mapping, process_id, system_call};
 
 /// None if the host is out of memory.
 pub fn leak<T>(value: T) -> Option<&'static T> {
@@ -40,21 +40,47 @@ impl<T> Mutex<T> {
     }
 
     pub fn lock(&self) -> Guard<'_, T> {
-        if self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_err() {
-            while self.state.swap(AWAITED, Acquire) != FREE {
-                self.futex(libc::FUTEX_WAIT, AWAITED);
+        loop {
+            if let Some(guard) = self.lock_within(u32::MAX.into()) {
+                return guard;
             }
         }
-        Guard(self)
     }
 
-    fn futex(&self, operation: i32, value: u32) {
-        let operation = (operation | libc::FUTEX_PRIVATE_FLAG) as usize;
-        // SAFETY: the address is of a live 32-bit word, and there is no timeout to read.
-        unsafe {
-            system_call(libc::SYS_futex, [self.state.as_ptr() as usize, operation, value as usize])
-        };
+    pub fn lock_within(&self, microseconds: u64) -> Option<Guard<'_, T>> {
+        if self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_err() {
+            let until = sys::microseconds() + microseconds;
+            while self.state.swap(AWAITED, Acquire) != FREE {
+                futex_wait(&self.state, AWAITED, until.checked_sub(sys::microseconds())?);
+            }
+        }
+        Some(Guard(self))
     }
+}
+
+fn futex(word: usize, operation: i32, value: u32, microseconds: u64) {
+    let timeout = sys::timespec(microseconds);
+    // SAFETY: the kernel only reads the word, and checks its address itself.
+    unsafe {
+        system_call(
+            libc::SYS_futex,
+            [word, operation as usize, value as usize, &raw const timeout as usize],
+        )
+    };
+}
+
+/// Sleeps while the word holds `value`, or until woken.
+pub fn futex_wait(word: &AtomicU32, value: u32, microseconds: u64) {
+    futex(word.as_ptr() as usize, libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG, value, microseconds);
+}
+
+pub fn futex_wake(word: &AtomicU32) {
+    futex(word.as_ptr() as usize, libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG, 1, 0);
+}
+
+/// The same for the low half of a word that another process wakes.
+pub fn shared_futex_wait(word: &AtomicU64, value: u64, microseconds: u64) {
+    futex(word.as_ptr() as usize, libc::FUTEX_WAIT, value as u32, microseconds);
 }
 
 impl<T> Deref for Guard<'_, T> {
@@ -76,7 +102,7 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     fn drop(&mut self) {
         if self.0.state.swap(FREE, Release) == AWAITED {
-            self.0.futex(libc::FUTEX_WAKE, 1);
+            futex_wake(&self.0.state);
         }
     }
 }

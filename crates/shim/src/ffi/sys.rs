@@ -58,6 +58,11 @@ pub fn process_id() -> usize {
     unsafe { system_call(libc::SYS_getpid, []) }.unwrap_or(0)
 }
 
+pub fn thread_id() -> usize {
+    // SAFETY: pthread_self has no preconditions, and is in libc itself in every glibc.
+    unsafe { libc::pthread_self() as usize }
+}
+
 /// Says nothing where writing would block, or would raise SIGPIPE.
 pub fn write_to_stderr(line: &[u8]) {
     let mut stderr = libc::pollfd { fd: libc::STDERR_FILENO, events: libc::POLLOUT, revents: 0 };
@@ -80,6 +85,11 @@ impl File {
         let arguments = [libc::AT_FDCWD as usize, path.as_ptr() as usize, flags as usize];
         // SAFETY: the path is a C string.
         unsafe { system_call(libc::SYS_openat, arguments) }.map(Self)
+    }
+
+    pub fn write(&self, bytes: &[u8]) {
+        // SAFETY: a buffer with its length.
+        unsafe { system_call(libc::SYS_write, [self.0, bytes.as_ptr() as usize, bytes.len()]) };
     }
 
     pub fn map(&self, writable: bool) -> Option<Mapping> {

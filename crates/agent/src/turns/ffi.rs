@@ -1,0 +1,45 @@
+//! Wakes the processes that wait on a word of a file.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use gpuslice_ledger::WORD_BYTES;
+
+/// A mapping that is never read or written here.
+pub struct Futexes {
+    start: usize,
+    bytes: usize,
+}
+
+impl Futexes {
+    pub fn new(file: &File, words: usize) -> io::Result<Self> {
+        let (anywhere, bytes) = (std::ptr::null_mut(), words * WORD_BYTES);
+        // SAFETY: with no address given, the mapping replaces nothing.
+        match unsafe {
+            libc::mmap(anywhere, bytes, libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), 0)
+        } {
+            libc::MAP_FAILED => Err(io::Error::last_os_error()),
+            start => Ok(Self { start: start as usize, bytes }),
+        }
+    }
+
+    pub fn wake_all(&self, word: usize) {
+        // SAFETY: waking touches no memory, and an address with no page behind it is only an error.
+        unsafe {
+            libc::syscall(
+                libc::SYS_futex,
+                self.start + word * WORD_BYTES,
+                libc::FUTEX_WAKE,
+                i32::MAX,
+            )
+        };
+    }
+}
+
+impl Drop for Futexes {
+    fn drop(&mut self) {
+        // SAFETY: the range is this value's own, and nothing points into it.
+        unsafe { libc::munmap(self.start as *mut _, self.bytes) };
+    }
+}

@@ -1,0 +1,53 @@
+//! The thread that hands out turns on the GPUs and tallies them. Tenants wait on it for
+//! microseconds, so it shares nothing with the event loop but messages.
+
+mod desk;
+#[allow(unsafe_code)]
+mod ffi;
+mod post;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+
+use gpuslice_core::tenancy::record::Record;
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::inbox::Inbox;
+use desk::Desk;
+
+/// A tenant whose work is timed.
+pub struct Entry {
+    pub path: PathBuf,
+    pub record: Record,
+    pub takes_turns: bool,
+}
+
+/// For a folder: its tenant from now on, if any.
+type Change = (String, Option<Entry>);
+
+pub struct Turns {
+    changes: mpsc::Sender<Change>,
+    wake: Arc<OwnedFd>,
+}
+
+impl Turns {
+    pub fn spawn(inbox: Inbox) -> io::Result<Self> {
+        // Each tenant takes three descriptors.
+        let most = getrlimit(Resource::Nofile).maximum;
+        _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+        let (changes, queued) = mpsc::channel();
+        let wake = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let desk = Desk::new(wake.clone(), inbox)?;
+        std::thread::Builder::new().name("turns".into()).spawn(move || desk.run(&queued))?;
+        Ok(Self { changes, wake })
+    }
+
+    /// The folder's files may have been replaced, so they are opened anew.
+    pub fn set(&self, folder: &str, entry: Option<Entry>) {
+        _ = self.changes.send((folder.into(), entry));
+        _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
+    }
+}

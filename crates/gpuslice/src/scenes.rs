@@ -1,0 +1,69 @@
+//! The demo's scenes with real processes, each on a simulated T4 of its own.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::gpu_check::trial::{self, Contender, Got};
+use crate::terminal::table;
+use crate::workstation::{Setup, Workstation};
+
+const TRIAL: Duration = Duration::from_millis(1500);
+const TENANTS: [(&str, Contender); 3] = [
+    (
+        "notebook, 2 slots",
+        Contender { flags: "--name notebook --slots 2", processes: 1, work: "1000 20 stream 0" },
+    ),
+    (
+        "service, latency",
+        Contender {
+            flags: "--name service --priority latency",
+            processes: 1,
+            work: "3000 1 stream 20000",
+        },
+    ),
+    (
+        "job, batch, 4 processes",
+        Contender { flags: "--name job --priority batch", processes: 4, work: "1000 20 stream 0" },
+    ),
+];
+
+pub fn greedy_tenant(folder: &Path) -> Result<String> {
+    let machine = Workstation::start(folder, Some("T4"), 0, Setup::Limited)?;
+    let (mut greedy, mut neighbour) = (machine.tenant("resolver")?, machine.tenant("resolver")?);
+    let (total, free) = (greedy.number("total")?, neighbour.number("free")?);
+    let taken = greedy.number("fill linear 512")?;
+    let free_after = neighbour.number("free")?;
+    neighbour.expect("take linear 3000", "ok")?;
+    Ok(format!(
+        "greedy     sees a GPU of {total} MiB, and is refused after {taken} MiB, with this on its stderr:\n           {}\n\
+         neighbour  had {free} MiB free, has {free_after} MiB free now, and carries on with 3000 MiB",
+        greedy.kill().trim()
+    ))
+}
+
+/// Both at once, to keep the demo short.
+pub fn before_and_after_fair_time(folder: &Path) -> Result<String> {
+    let under = |mode: &'static str| {
+        let machine = Workstation::start(&folder.join(mode), Some("T4"), 0, Setup::Time(mode))?;
+        trial::run(&machine, &TENANTS.map(|(_, contender)| contender), TRIAL, mode == "fair")
+    };
+    let (after, before) = std::thread::scope(|scope| {
+        let before = scope.spawn(|| under("driver"));
+        (under("fair"), before.join().unwrap_or_else(|_| Ok(Vec::new())))
+    });
+    let (before, after) = (before?, after?);
+    let got = |got: &Got| {
+        format!(
+            "{:3.0}%, slowest round {:3.0} ms",
+            100.0 * got.share,
+            1000.0 * got.p99.as_secs_f64()
+        )
+    };
+    let rows = TENANTS.iter().zip(before.iter().zip(&after)).map(|((name, _), (before, after))| {
+        let behind = after.reported.waited_behind.first().map(|it| it.name.container.clone());
+        [name.to_string(), got(before), got(after), behind.unwrap_or_default()]
+    });
+    Ok(table(["TENANT", "time: driver", "time: fair", "WAITS MOST BEHIND"], rows))
+}
