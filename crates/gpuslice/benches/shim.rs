@@ -30,6 +30,7 @@ struct Subject {
 /// Nanoseconds, by the figure's name.
 struct Figures {
     allocation: Vec<f64>,
+    launch: f64,
     start: f64,
     crowd: [f64; 2],
 }
@@ -61,11 +62,11 @@ fn main() -> Result<ExitCode> {
     }));
 
     println!(
-        "Do-nothing driver; medians. An allocation and free in ns, by how many are live; starts in ms."
+        "Do-nothing driver; medians. An allocation and free in ns, by how many are live; a launch in ns; starts in ms."
     );
     println!(
-        "{:10}{:>9}{:>9}{:>9}{:>12}{:>12}{:>12}",
-        "", LIVE[0], LIVE[1], LIVE[2], "no CUDA", "1 with CUDA", "200 at once"
+        "{:10}{:>9}{:>9}{:>9}{:>9}{:>12}{:>12}{:>12}",
+        "", LIVE[0], LIVE[1], LIVE[2], "launch", "no CUDA", "1 with CUDA", "200 at once"
     );
     let figures = subjects.iter().zip(starts(&subjects)?).map(|(subject, start)| {
         let figures = subject.measure(folder, start).with_context(|| subject.name)?;
@@ -74,11 +75,12 @@ fn main() -> Result<ExitCode> {
         let [start, one, all] =
             [figures.start, figures.crowd[0], figures.crowd[1]].map(|it| it / 1e6);
         println!(
-            "{:10}{:>9}{:>9}{:>9}{start:>12.3}{one:>12.2}{all:>12.1}",
+            "{:10}{:>9}{:>9}{:>9}{:>9.1}{start:>12.3}{one:>12.2}{all:>12.1}",
             subject.name,
             cell(0),
             cell(1),
-            cell(2)
+            cell(2),
+            figures.launch
         );
         Ok(figures)
     });
@@ -90,10 +92,18 @@ fn judge(figures: &[Figures]) -> ExitCode {
     let added = |of: &Figures, at: usize| of.allocation[at] - bare.allocation[at];
     let each_in_crowd = (own.crowd[1] - bare.crowd[1]) / CROWD as f64;
     let mut targets = vec![
+        ("a launch gains at most 20 ns", own.launch - bare.launch <= 20.0),
         ("flat: at most twice the cost with 100,000 live", added(own, 2) <= 2.0 * added(own, 0)),
         ("a start gains under 0.5 ms", own.start - bare.start < 5e5),
         ("so does each of 200 together", each_in_crowd < 5e5),
     ];
+    let half_the_peers =
+        |peer: &Figures| own.launch - bare.launch <= (peer.launch - bare.launch) / 2.0;
+    targets.extend(
+        figures.get(2).map(|peer| {
+            ("a launch gains at most half of what the peer adds", half_the_peers(peer))
+        }),
+    );
     targets.extend(figures.get(2).map(|peer| {
         let is_met = (0..LIVE_FOR_PEER).all(|at| added(own, at) <= added(peer, at) / 4.0);
         ("an allocation gains at most a quarter of what the peer adds", is_met)
@@ -143,6 +153,7 @@ impl Subject {
         // The peer's crowd takes minutes.
         let rounds = if self.name == "peer" { 1 } else { ROUNDS };
         Ok(Figures {
+            launch: allocate(&"launch")?,
             allocation: counts.iter().map(allocate).collect::<Result<_>>()?,
             start,
             crowd: [
@@ -193,7 +204,7 @@ fn compile(folder: &Path) -> Result<()> {
 
 /// A real agent, a tenant that stays, and the path of that tenant's shim.
 fn start_tenant(folder: &Path) -> Result<(Running, Running, String)> {
-    let config = "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 2}]}}\ngpuslice: {memory: limited}";
+    let config = "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 2}]}}\ngpuslice: {memory: limited, time: fair}";
     std::fs::write(folder.join("config"), config)?;
     let mut agent = Command::new(BINARY);
     agent.args("sim --gpus T4 --dir machine --".split(' ')).arg(BINARY);

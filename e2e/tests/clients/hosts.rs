@@ -19,6 +19,16 @@ fn programs_linked_to_the_driver_keep_to_their_budget_on_every_route() {
 }
 
 #[test]
+fn taking_turns_breaks_no_capture_and_holds_no_launch_for_good() {
+    let (workshop, [_, (headers, _)]) = (Workshop::open(), toolkits());
+    let _neighbours = workshop.busy_neighbours();
+    for streams in ["", "-DCUDA_API_PER_THREAD_DEFAULT_STREAM"] {
+        workshop.compile("captures.c", &format!("{headers} {streams} -pthread -lcuda -o captures"));
+        assert_eq!(workshop.limited("timeout 100 ./captures").1, "");
+    }
+}
+
+#[test]
 fn nvidias_python_bindings_keep_to_their_budget() {
     let workshop = Workshop::open();
     for streams in ["0", "1"] {

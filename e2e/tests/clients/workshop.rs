@@ -31,7 +31,7 @@ pub struct Workshop {
 impl Workshop {
     pub fn open() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let config = "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 4}]}}\ngpuslice: {memory: limited}";
+        let config = "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 4}]}}\ngpuslice: {memory: limited, time: fair}";
         std::fs::write(folder.path().join("config"), config).unwrap();
         let agent =
             "agent --standalone --config-file config --state-dir state --listen 127.0.0.1:0";
@@ -70,6 +70,17 @@ impl Workshop {
         self.bare(&format!(
             "gcc -O2 -Wall -Wextra -Werror {PROGRAMS}/{source} -Lmachine/lib {flags}"
         ));
+    }
+
+    /// One for each GPU.
+    pub fn busy_neighbours(&self) -> [gpuslice_workload::Client; 2] {
+        [(); 2].map(|()| {
+            let mut command =
+                on_machine(&format!("{0} run --state-dir state -- {0} workload", binary()));
+            let mut client =
+                gpuslice_workload::Client::start(command.current_dir(&self.folder)).unwrap();
+            client.expect("work 1000 20 stream 0", "ok").map(|()| client).unwrap()
+        })
     }
 
     pub fn shim(&self) -> String {

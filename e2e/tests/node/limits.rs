@@ -171,3 +171,34 @@ fn only_a_pod_that_had_the_shim_and_escaped_it_is_evicted() {
     eventually("pod/earlier\npod/opted-out".to_owned(), || run("kubectl get pods -o name"));
     assert!(!events("opted-out").contains("GPU"));
 }
+
+#[test]
+fn pods_share_time_by_their_slots_and_priority_needs_its_namespace() {
+    let release = limiting("T4", "time: fair", "");
+    start("held", json!({"gpuslice.io/priority": "latency"}), &[], workload("main", 1, &["ready"]));
+    await_pod_event("held", "Failed", "latencyNamespaces");
+    run("kubectl delete pod held");
+
+    for (name, slots) in [("one", 1), ("three", 3)] {
+        start(
+            name,
+            json!({}),
+            &[],
+            workload("main", slots, &["--stay", "total", "work 1000 20 stream 0"]),
+        );
+        await_answers(name, &["14848", "ok"]);
+    }
+    let tenant = |at: usize| {
+        serde_json::from_str::<Value>(&release.page("/v1/usage")).unwrap()["gpus"][0]["tenants"][at]
+            .take()
+    };
+    eventually(true, || {
+        tenant(0)["gpu_seconds"].as_f64() > Some(2.0) && tenant(0)["slowdown"].as_f64() > Some(3.0)
+    });
+    let (one, three) = (tenant(0), tenant(1));
+    assert_eq!(
+        (&one["time_source"], &one["waited_behind"][0]["pod"]),
+        (&json!("leased"), &json!("three"))
+    );
+    assert!(three["slowdown"].as_f64() < Some(2.0), "{three}");
+}

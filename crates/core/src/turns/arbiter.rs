@@ -74,6 +74,8 @@ pub struct Arbiter {
     turn: Turn,
     /// The least clock among those with work. It never goes back.
     clock: f64,
+    /// How far one lease moves the clock of the tenant that has that one.
+    last_lease: f64,
     stepped_at: u64,
     /// The one tenant that has had work lately, and since when it has been the only one.
     only: Option<(Id, u64)>,
@@ -123,8 +125,8 @@ impl Arbiter {
             let may_have_changed = had_work || self.alone == Some(tenant.id);
             tenant.activity = look(tenant.id, may_have_changed).unwrap_or(tenant.activity);
             if !had_work {
-                // Sleeping earns at most one lease, so that a pause for breath loses nothing.
-                tenant.clock = tenant.clock.max(self.clock - LEASE as f64 / tenant.weight);
+                // Sleeping earns nothing, but a pause for breath does not forgive the last lease.
+                tenant.clock = tenant.clock.max(self.clock - self.last_lease);
                 tenant.served_at = now;
                 earliest_arrival = earliest_arrival.min(if tenant.activity.has_work() {
                     tenant.clock
@@ -133,8 +135,11 @@ impl Arbiter {
                 });
             }
         }
-        let least = self.with_work().map(|tenant| tenant.clock).reduce(f64::min);
-        self.clock = self.clock.max(least.unwrap_or(0.0));
+        let least =
+            self.with_work().map(|it| (it.clock, it.weight)).min_by(|a, b| a.0.total_cmp(&b.0));
+        if let Some((clock, weight)) = least.filter(|(clock, _)| *clock > self.clock) {
+            (self.clock, self.last_lease) = (clock, LEASE as f64 / weight);
+        }
         let alone_at = self.note_company(now);
         if self.alone.is_some() {
             self.turn = Turn::Nobody;
@@ -143,7 +148,10 @@ impl Arbiter {
         self.turn = self.next_turn(now, earliest_arrival);
         for at in 0..self.tenants.len() {
             if self.gate_of(&self.tenants[at]) != Gate::Closed {
-                self.tenants[at].served_at = now;
+                let Tenant { served_at, activity, .. } = &mut self.tenants[at];
+                // It will not say so when it starts.
+                (*served_at, activity.running) =
+                    (now, activity.running.max(activity.is_waiting.into()));
             }
         }
         let turn_ends = match self.turn {

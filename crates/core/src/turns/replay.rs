@@ -10,8 +10,9 @@ use gpuslice_ledger::activity::Span;
 
 use super::Id;
 
-/// The driver's default.
+/// The driver's default, and a usual cost of going from one process to the next, which is nobody's time.
 const SLICE: u64 = 2_000;
+const SWITCH: u64 = 100;
 /// A shorter pause in a process's work is no new beginning.
 const SEAMLESS: u64 = 20;
 
@@ -68,7 +69,7 @@ impl Replay {
                 self.slice_ends = now + SLICE;
             } else if span.has_begun && !begins && time < to {
                 self.queue.retain(|queued| *queued != process);
-                self.slice_ends = if had_the_gpu { now + SLICE } else { self.slice_ends };
+                self.slice_ends = if had_the_gpu { now + SWITCH + SLICE } else { self.slice_ends };
             }
         }
         self.until = self.until.max(to);
@@ -104,7 +105,11 @@ impl Replay {
         while now < until && !self.queue.is_empty() {
             if now >= self.slice_ends {
                 self.queue.rotate_left(1);
-                self.slice_ends = now + SLICE;
+                self.slice_ends = now + SLICE + if self.queue.len() > 1 { SWITCH } else { 0 };
+            }
+            if now + SLICE < self.slice_ends {
+                now = until.min(self.slice_ends - SLICE);
+                continue;
             }
             let (runner, length) = (self.queue[0].0, until.min(self.slice_ends) - now);
             tallies.entry(runner).or_default().ran += length;
@@ -135,13 +140,13 @@ mod tests {
     #[test]
     fn a_short_kernel_is_not_charged_for_the_slice_that_it_queued_behind() {
         let spans = [(0, 0, 0, 10_000, true), (1, 0, 1000, 3000, false), (1, 0, 3000, 3050, true)];
-        assert_eq!(tally(&spans, &[10_000]), [(9950, 50), (50, 2000)]);
+        assert_eq!(tally(&spans, &[10_000]), [(9850, 50), (50, 2000)]);
     }
 
     #[test]
     fn busy_processes_take_turns_however_the_time_is_cut_up() {
-        let spans = [0, 1, 2, 3].map(|seat| (u64::from(seat > 0), seat, 0, 80_000, true));
-        for steps in [&[80_000][..], &[1, 2500, 40_001, 90_000]] {
+        let spans = [0, 1, 2, 3].map(|seat| (u64::from(seat > 0), seat, 0, 83_900, true));
+        for steps in [&[83_900][..], &[1, 2500, 40_001, 90_000]] {
             assert_eq!(tally(&spans, steps), [(20_000, 60_000), (60_000, 20_000)]);
         }
     }

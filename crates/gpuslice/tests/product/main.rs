@@ -10,4 +10,5 @@ mod plan;
 mod rig;
 mod simulator;
 mod standalone;
+mod turns;
 mod usage;

@@ -52,7 +52,8 @@ fn the_demo_admits_more_pods_than_gpus_and_says_that_it_is_simulated() {
             "7800 MiB",
             "no slot",
             "refused after 3584 MiB",
-            "carries on"
+            "carries on",
+            "service, latency"
         ]
         .iter()
         .all(|words| output.contains(words)),

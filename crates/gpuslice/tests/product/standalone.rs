@@ -17,7 +17,7 @@ const BUDGET: u64 = 3712;
 /// What a context really takes of a simulated T4.
 const CONTEXT: u64 = 102;
 
-async fn workstation(gpus: &'static str, config: &str) -> Node {
+pub async fn workstation(gpus: &'static str, config: &str) -> Node {
     let mut node = Node::without_agent(gpus, config);
     node.start("--standalone");
     node.await_ready().await;
@@ -28,7 +28,7 @@ fn run(node: &Node, flags: &str) -> Command {
     node.on_machine(&format!("run --state-dir state {flags} --"))
 }
 
-fn tenant(node: &Node, flags: &str) -> Client {
+pub fn tenant(node: &Node, flags: &str) -> Client {
     Client::start(run(node, flags).args([BINARY, "workload"])).unwrap()
 }
 

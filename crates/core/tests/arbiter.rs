@@ -1,0 +1,156 @@
+//! The arbiter's promises, against made-up tenants on a made-up clock. Times are microseconds.
+#![cfg(test)]
+
+use gpuslice_core::tenancy::terms::Priority::{self, Batch, Latency, Normal};
+use gpuslice_core::turns::arbiter::{
+    ALONE_AFTER, Activity, Arbiter, LEASE, LONGEST_DRAIN, LONGEST_WAIT,
+};
+use gpuslice_ledger::gate::Gate;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const STEP: u64 = 500;
+const SECOND: u64 = 1_000_000;
+
+/// Launches one kernel at a time from `starts_at` on, with a pause after each.
+#[derive(Clone, Debug)]
+struct Tenant {
+    slots: u32,
+    priority: Priority,
+    kernel: u64,
+    pause: u64,
+    starts_at: u64,
+}
+
+fn busy(slots: u32, priority: Priority) -> Tenant {
+    Tenant { slots, priority, kernel: 1000, pause: 0, starts_at: 0 }
+}
+
+#[derive(Clone, Debug, Default)]
+struct Outcome {
+    /// Since `counted_from`.
+    ran: f64,
+    longest_wait: u64,
+    last_gate: Gate,
+}
+
+/// Steps the arbiter only when something changes or it asks. Panics if the GPU idles with work waiting.
+fn simulate(tenants: &[Tenant], counted_from: u64, until: u64) -> Vec<Outcome> {
+    let (mut arbiter, mut outcomes) = (Arbiter::default(), vec![Outcome::default(); tenants.len()]);
+    (0..).zip(tenants).for_each(|(id, it)| arbiter.join(id, it.slots, it.priority));
+    // The work left of its kernel, and since when its next has been ready.
+    let mut states: Vec<_> = tenants.iter().map(|it| (0.0, it.starts_at)).collect();
+    let (mut told, mut due) = (Vec::new(), None);
+    for now in (0..until).step_by(STEP as usize) {
+        let activity = |((left, ready_at), outcome): (&(f64, u64), &Outcome)| {
+            let is_ready = *left <= 0.0 && now >= *ready_at;
+            let is_open = outcome.last_gate != Gate::Closed;
+            Activity {
+                running: (*left > 0.0 || (is_ready && is_open)).into(),
+                is_waiting: is_ready && !is_open,
+            }
+        };
+        let activities: Vec<_> = states.iter().zip(&outcomes).map(activity).collect();
+        if activities != told || due.is_some_and(|due| now >= due) {
+            due = arbiter.step(now, |id, _| Some(activities[id as usize]));
+            assert!(due.is_none_or(|due| due > now));
+            arbiter.gates().for_each(|(id, gate, _)| outcomes[id as usize].last_gate = gate);
+            told = activities.clone();
+        }
+        for (((left, ready_at), outcome), (tenant, said)) in
+            states.iter_mut().zip(&mut outcomes).zip(tenants.iter().zip(&activities))
+        {
+            if *left <= 0.0 && now >= *ready_at {
+                outcome.longest_wait = outcome.longest_wait.max(now - *ready_at);
+                *left = if said.running > 0 || outcome.last_gate != Gate::Closed {
+                    tenant.kernel as f64
+                } else {
+                    0.0
+                };
+            }
+        }
+        let running = states.iter().filter(|(left, _)| *left > 0.0).count() as f64;
+        assert!(running > 0.0 || activities.iter().all(|it| !it.has_work()), "idle at {now}");
+        for ((left, ready_at), (outcome, tenant)) in
+            states.iter_mut().zip(outcomes.iter_mut().zip(tenants)).filter(|(it, _)| it.0 > 0.0)
+        {
+            *left -= STEP as f64 / running;
+            *ready_at = now + STEP + tenant.pause;
+            outcome.ran += if now >= counted_from { STEP as f64 / running } else { 0.0 };
+        }
+    }
+    outcomes
+}
+
+fn shares(tenants: &[Tenant], counted_from: u64, until: u64) -> Vec<u64> {
+    let share =
+        |outcome: &Outcome| (100.0 * outcome.ran / (until - counted_from) as f64).round() as u64;
+    simulate(tenants, counted_from, until).iter().map(share).collect()
+}
+
+fn any_tenant() -> impl Strategy<Value = Tenant> {
+    let kernel = prop_oneof![4 => 500..5000u64, 2 => 5000..200_000u64, 1 => Just(u64::MAX)];
+    let pause = prop_oneof![Just(0), 0..50_000u64];
+    (1..48u32, prop::sample::select(&[Latency, Normal, Batch][..]), kernel, pause, 0..2 * SECOND)
+        .prop_map(|(slots, priority, kernel, pause, starts_at)| Tenant {
+            slots,
+            priority,
+            kernel,
+            pause,
+            starts_at,
+        })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 48,
+        rng_seed: RngSeed::Fixed(5),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn nobody_starves_and_the_gpu_never_idles_with_work_waiting(tenants in prop::collection::vec(any_tenant(), 1..8)) {
+        let bound = LONGEST_WAIT + tenants.len() as u64 * (LEASE + LONGEST_DRAIN + 2 * STEP);
+        for outcome in simulate(&tenants, 0, 7 * SECOND) {
+            prop_assert!(outcome.longest_wait <= bound && outcome.ran > 0.0, "{outcome:?}");
+        }
+    }
+
+    #[test]
+    fn busy_tenants_share_by_slots_whatever_their_kernels(mix in prop::collection::vec((1..5u32, 1..60u64), 2..5)) {
+        let tenants: Vec<_> = mix.iter().map(|&(slots, ms)| Tenant { kernel: 1000 * ms, ..busy(slots, Normal) }).collect();
+        let slots: u32 = mix.iter().map(|(slots, _)| slots).sum();
+        for (share, tenant) in shares(&tenants, 0, 8 * SECOND).into_iter().zip(&tenants) {
+            prop_assert!(share.abs_diff((100 * tenant.slots / slots).into()) <= 3, "{share} for {tenant:?}");
+        }
+    }
+
+    #[test]
+    fn sleeping_banks_no_credit(slept in 0..5 * SECOND) {
+        let tenants = [busy(1, Normal), busy(1, Normal), Tenant { starts_at: slept, ..busy(1, Normal) }];
+        prop_assert!(shares(&tenants, slept, slept + SECOND)[2] <= 37);
+    }
+}
+
+#[test]
+fn batch_keeps_a_floor_and_latency_has_a_ceiling() {
+    assert_eq!(shares(&[busy(1, Normal), busy(1, Batch)], SECOND, 11 * SECOND), [91, 9]);
+    let greedy = shares(&[busy(1, Latency), busy(1, Normal)], SECOND, 11 * SECOND);
+    assert!((73..=77).contains(&greedy[0]), "{greedy:?}");
+}
+
+#[test]
+fn a_latency_tenant_within_its_budget_is_never_held() {
+    let service = Tenant { kernel: 3000, pause: 9000, ..busy(1, Latency) };
+    let outcomes = simulate(&[service, busy(8, Normal), busy(8, Normal)], 0, 5 * SECOND);
+    assert!(outcomes[0].longest_wait < STEP);
+}
+
+#[test]
+fn a_lone_tenant_is_free_until_another_has_work() {
+    let tenants = [busy(1, Batch), Tenant { starts_at: 2 * SECOND, ..busy(1, Normal) }];
+    let gates = |until| Vec::from_iter(simulate(&tenants, 0, until).iter().map(|it| it.last_gate));
+    assert_eq!(gates(ALONE_AFTER + 2 * STEP), [Gate::Free, Gate::Paced]);
+    assert!(gates(2 * SECOND + 2 * STEP).contains(&Gate::Closed));
+}
