@@ -9,6 +9,11 @@ renameByDefault: false
 failRequestsGreaterThanOne: false
 # With `replicas`: shared, reported or limited, as `gpuslice.memory` in a config.
 memory: shared
+# With `replicas`: driver, measured or fair, as `gpuslice.time` in a config.
+time: driver
+# Grants SYS_ADMIN, which `gpuslice.timeSlice` needs. With `replicas`, also sets that: default, short,
+# medium or long.
+timeSlice: null
 # Grants the right to evict pods, which `gpuslice.onViolation: evict` needs. With `replicas` and
 # `memory: limited`, also turns that on.
 evict: false

@@ -31,6 +31,8 @@ tests:
       - {series: 'gpuslice_container_memory_limit_bytes{namespace="n",pod="over"}', values: 1e9x20}
       - {series: 'gpuslice_container_memory_used_bytes{namespace="n",pod="reported"}', values: 2e9x20}
       - {series: 'gpuslice_container_memory_limit_bytes{namespace="n",pod="reported"}', values: 1e9x20}
+      - {series: 'gpuslice_container_slowdown{namespace="n",pod="slowed"}', values: 4x20}
+      - {series: 'gpuslice_container_slowdown{namespace="n",pod="halved"}', values: 2x20}
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 1m
@@ -47,6 +49,13 @@ tests:
             exp_annotations:
               summary: n/over is over its GPU memory budget, or runs without the shim.
               description: Its neighbours may run out of memory. The pod's Events say more.
+      - alertname: GPUContainerSlowed
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: info, namespace: "n", pod: slowed}
+            exp_annotations:
+              summary: n/slowed runs 4.0 times slower than it would alone.
+              description: "`gpuslice top` shows whom it waits behind. With `time: fair`, more slots buy more time."
       - alertname: GPUUnhealthy
         eval_time: 15m
         exp_alerts:

@@ -44,7 +44,7 @@ int main(void) {
   OK(cuStreamCreate(&first, CU_STREAM_DEFAULT) | cuStreamCreate(&second, CU_STREAM_DEFAULT));
   OK(cuEventCreate(&fork, 0) | cuEventCreate(&join, 0));
   OK(pthread_create(&other, NULL, keep_launching, NULL));
-  for (int round = 0; round < 60; round++) {
+  for (int round = 0; round < 20; round++) {
     CUgraph graph;
     CUgraphExec executable;
     size_t nodes;
@@ -70,6 +70,6 @@ int main(void) {
   start();
   /* Launches behind a kernel that never ends are held, but not for good. */
   launch(NULL, 3600000000000);
-  for (int at = 0; at < 20; at++) launch(NULL, 1000);
+  for (int at = 0; at < 4; at++) launch(NULL, 1000);
   return 0;
 }

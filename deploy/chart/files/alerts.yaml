@@ -58,3 +58,10 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} is over its GPU memory budget, or runs without the shim."
           description: Its neighbours may run out of memory. The pod's Events say more.
+      - alert: GPUContainerSlowed
+        expr: gpuslice_container_slowdown > 3
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: '{{ $labels.namespace }}/{{ $labels.pod }} runs {{ $value | printf "%.1f" }} times slower than it would alone.'
+          description: "`gpuslice top` shows whom it waits behind. With `time: fair`, more slots buy more time."

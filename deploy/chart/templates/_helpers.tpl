@@ -31,10 +31,22 @@ labels:
   {{- $slicing := pick $.Values "renameByDefault" "failRequestsGreaterThanOne" }}
   {{- $_ := set $slicing "resources" (list (dict "name" "nvidia.com/gpu" "replicas" (int .))) }}
   {{- $profile := dict "version" "v1" "sharing" (dict "timeSlicing" $slicing) }}
+  {{- $own := dict }}
   {{- if eq (toString $.Values.memory) "limited" }}
-    {{- $_ := set $profile "gpuslice" (dict "memory" "limited" "multiSlot" "same-gpu" "onViolation" ($.Values.evict | default false | ternary "evict" "report")) }}
+    {{- $own = dict "memory" "limited" "multiSlot" "same-gpu" "onViolation" ($.Values.evict | default false | ternary "evict" "report") }}
   {{- else if eq (toString $.Values.memory) "reported" }}
-    {{- $_ := set $profile "gpuslice" (dict "memory" "reported") }}
+    {{- $own = dict "memory" "reported" }}
+  {{- end }}
+  {{- if eq (toString $.Values.time) "fair" }}
+    {{- $own = merge $own (dict "time" "fair" "multiSlot" "same-gpu") }}
+  {{- else if eq (toString $.Values.time) "measured" }}
+    {{- $_ := set $own "time" "measured" }}
+  {{- end }}
+  {{- with $.Values.timeSlice }}
+    {{- $_ := set $own "timeSlice" . }}
+  {{- end }}
+  {{- with $own }}
+    {{- $_ := set $profile "gpuslice" . }}
   {{- end }}
   {{- $_ := set $profiles "default" (toYaml $profile) }}
 {{- end }}
@@ -60,6 +72,9 @@ labels:
 {{- end }}
 {{- if and (ne (.Values.memory | default "shared") "shared") (not .Values.replicas) }}
   {{- fail "memory goes with replicas; otherwise set gpuslice.memory in the config" }}
+{{- end }}
+{{- if and (ne (.Values.time | default "driver") "driver") (not .Values.replicas) }}
+  {{- fail "time goes with replicas; otherwise set gpuslice.time in the config" }}
 {{- end }}
 {{- if and $config.default (not $config.name) (not (hasKey $config.map $config.default)) }}
   {{- fail (printf "config.default is %q, which is not a key of config.map" $config.default) }}

@@ -107,8 +107,9 @@ spec:
             {{- else }}
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
-            {{- if include "gpuslice.usesVolumeMounts" . }}
-            # A runtime set up for volume mounts honours NVIDIA_VISIBLE_DEVICES only with this.
+            {{- if or $values.timeSlice (include "gpuslice.usesVolumeMounts" .) }}
+            # For setting the time slice. A runtime set up for volume mounts also honours
+            # NVIDIA_VISIBLE_DEVICES only with this.
             capabilities: {drop: [ALL], add: [SYS_ADMIN]}
             {{- else }}
             capabilities: {drop: [ALL]}

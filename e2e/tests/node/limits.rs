@@ -5,7 +5,7 @@ use crate::cluster::*;
 /// A quarter of a T4, in MiB.
 const BUDGET: &str = "3712";
 
-fn machine() -> String {
+pub fn machine() -> String {
     work().join("state/simulator").display().to_string()
 }
 
@@ -18,7 +18,7 @@ fn limiting(gpus: &str, settings: &str, values: &str) -> Release {
 }
 
 /// The image has no shell, no /etc and no libdl. The container is as locked down as can be.
-fn workload(name: &str, slots: u32, arguments: &[&str]) -> Value {
+pub fn workload(name: &str, slots: u32, arguments: &[&str]) -> Value {
     json!({
         "name": name,
         "image": "localhost/gpuslice:e2e",
@@ -39,7 +39,7 @@ fn workload(name: &str, slots: u32, arguments: &[&str]) -> Value {
     })
 }
 
-fn start(name: &str, annotations: Value, init: &[Value], main: Value) {
+pub fn start(name: &str, annotations: Value, init: &[Value], main: Value) {
     let mut pod = pod(name, 0);
     pod["metadata"]["annotations"] = annotations;
     pod["spec"]["volumes"] = json!([{"name": "simulator", "hostPath": {"path": machine()}}]);

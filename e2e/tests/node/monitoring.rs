@@ -5,6 +5,7 @@ use std::process::{Child, Command};
 use serde_json::{Value, json};
 
 use crate::cluster::*;
+use crate::limits::{machine, start, workload};
 
 struct Prometheus(Child);
 
@@ -106,8 +107,8 @@ fn define(kind: &str) {
 #[test]
 fn prometheus_keeps_the_tenants_labels_and_every_dashboard_query_has_data() {
     ["PodMonitor", "PrometheusRule"].into_iter().for_each(define);
-    let values = "replicas=2,idleAfter=1s,monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.interval=1s";
-    let release = Release::simulating("A30", values);
+    let values = "replicas=4,time=fair,idleAfter=1s,monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.interval=1s";
+    let release = Release::simulating("A30", &format!("{values},simulator.hostDir={}", machine()));
     let prometheus = Prometheus::start();
     start_pods(&["busy", "idle"]);
     release.put_on_gpu("busy", "main", 0, "1000 --busy 100");
@@ -124,6 +125,9 @@ fn prometheus_keeps_the_tenants_labels_and_every_dashboard_query_has_data() {
         eventually((expression, 1), || (expression, prometheus.query(expression).len()));
     }
 
+    for name in ["first", "second"] {
+        start(name, json!({}), &[], workload("main", 1, &["--stay", "work 1000 20 stream 0"]));
+    }
     let dashboard =
         get("configmap gpuslice-dashboard -n kube-system")["data"]["gpuslice.json"].take();
     let dashboard: Value = serde_json::from_str(dashboard.as_str().unwrap()).unwrap();
