@@ -15,6 +15,7 @@ use gpuslice_stand_in::Running;
 const BINARY: &str = env!("CARGO_BIN_EXE_gpuslice");
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/programs");
 const ROUNDS: usize = 9;
+const LAUNCH_ROUNDS: usize = 31;
 const STARTS: usize = 301;
 const CROWD: usize = 200;
 const LIVE: [&str; 3] = ["0", "1000", "100000"];
@@ -68,8 +69,10 @@ fn main() -> Result<ExitCode> {
         "{:10}{:>9}{:>9}{:>9}{:>9}{:>12}{:>12}{:>12}",
         "", LIVE[0], LIVE[1], LIVE[2], "launch", "no CUDA", "1 with CUDA", "200 at once"
     );
-    let figures = subjects.iter().zip(starts(&subjects)?).map(|(subject, start)| {
-        let figures = subject.measure(folder, start).with_context(|| subject.name)?;
+    let starts = in_turns(&subjects, STARTS, Subject::start_without_cuda)?;
+    let launches = in_turns(&subjects, LAUNCH_ROUNDS, |it| it.time_calls(folder, "launch"))?;
+    let figures = subjects.iter().zip(starts).zip(launches).map(|((subject, start), launch)| {
+        let figures = subject.measure(folder, start, launch).with_context(|| subject.name)?;
         let cell =
             |at: usize| figures.allocation.get(at).map_or("-".into(), |it| format!("{it:.0}"));
         let [start, one, all] =
@@ -120,16 +123,17 @@ fn median(rounds: usize, mut measure: impl FnMut() -> Result<f64>) -> Result<f64
     Ok(all[rounds / 2])
 }
 
-/// Of a program without CUDA. The subjects take turns, since the machine's speed drifts by more
-/// than they differ.
-fn starts(subjects: &[Subject]) -> Result<Vec<f64>> {
+/// Each subject's median. They take turns, since the machine's speed drifts by more than they differ.
+fn in_turns(
+    subjects: &[Subject],
+    rounds: usize,
+    measure: impl Fn(&Subject) -> Result<f64>,
+) -> Result<Vec<f64>> {
     let mut times = vec![Vec::new(); subjects.len()];
-    for turn in 0..STARTS * subjects.len() {
-        let (at, began) = (turn % subjects.len(), Instant::now());
-        ensure!(subjects[at].command(Path::new("/bin/true")).status()?.success());
-        times[at].push(began.elapsed().as_nanos() as f64);
+    for at in (0..subjects.len()).cycle().take(rounds * subjects.len()) {
+        times[at].push(measure(&subjects[at])?);
     }
-    times.into_iter().map(|mut times| median(STARTS, || times.pop().context("too few"))).collect()
+    times.into_iter().map(|mut times| median(rounds, || times.pop().context("too few"))).collect()
 }
 
 impl Subject {
@@ -139,21 +143,26 @@ impl Subject {
         command
     }
 
-    fn measure(&self, folder: &Path, start: f64) -> Result<Figures> {
-        let allocate = |live: &&str| {
-            median(ROUNDS, || {
-                let mut calls = self.command(&folder.join("calls"));
-                let output =
-                    calls.arg(live).args((self.name != "bare").then_some("limited")).output()?;
-                ensure!(output.status.success(), "calls.c ended with {}", output.status);
-                Ok(String::from_utf8(output.stdout)?.trim().parse()?)
-            })
-        };
+    fn start_without_cuda(&self) -> Result<f64> {
+        let began = Instant::now();
+        ensure!(self.command(Path::new("/bin/true")).status()?.success());
+        Ok(began.elapsed().as_nanos() as f64)
+    }
+
+    fn time_calls(&self, folder: &Path, which: &str) -> Result<f64> {
+        let mut calls = self.command(&folder.join("calls"));
+        let output = calls.arg(which).args((self.name != "bare").then_some("limited")).output()?;
+        ensure!(output.status.success(), "calls.c ended with {}", output.status);
+        Ok(String::from_utf8(output.stdout)?.trim().parse()?)
+    }
+
+    fn measure(&self, folder: &Path, start: f64, launch: f64) -> Result<Figures> {
+        let allocate = |live: &&str| median(ROUNDS, || self.time_calls(folder, live));
         let counts = if self.name == "peer" { &LIVE[..LIVE_FOR_PEER] } else { &LIVE };
         // The peer's crowd takes minutes.
         let rounds = if self.name == "peer" { 1 } else { ROUNDS };
         Ok(Figures {
-            launch: allocate(&"launch")?,
+            launch,
             allocation: counts.iter().map(allocate).collect::<Result<_>>()?,
             start,
             crowd: [

@@ -39,9 +39,19 @@ pub fn device_attribute(device: Ordinal, which: u32) -> Option<i32> {
     answer(|value| call!(cuDeviceGetAttribute(value => &mut i32, which => u32, device => Ordinal)))
 }
 
-#[inline]
 pub fn current_context() -> Option<Handle> {
     answer(|context| call!(cuCtxGetCurrent(context => &mut Handle)))
+}
+
+/// Without the cost of keeping `errno`, which the driver's next call does not keep either.
+#[inline(always)]
+pub fn context_for_launch() -> Option<Handle> {
+    static ENTRY: Entry = Entry::new("cuCtxGetCurrent");
+    // SAFETY: the type is the header's.
+    let ask = unsafe {
+        core::mem::transmute::<usize, extern "C" fn(&mut Handle) -> Status>(ENTRY.address()?)
+    };
+    answer(|context| ask(context))
 }
 
 pub fn current_device() -> Option<Ordinal> {

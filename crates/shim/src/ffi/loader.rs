@@ -209,9 +209,13 @@ impl Entry {
     /// stub which loads it.
     #[inline]
     pub(super) fn onward(&self) -> Option<usize> {
-        self.address().or_else(|| {
-            let mut next = next_definition(self.symbol);
-            find(0, |object, _| next(object))
-        })
+        self.address().or_else(|| self.stub())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn stub(&self) -> Option<usize> {
+        let mut next = next_definition(self.symbol);
+        find(0, |object, _| next(object))
     }
 }

@@ -53,6 +53,8 @@ pub fn sleep(microseconds: u64) {
     unsafe { system_call(libc::SYS_nanosleep, [&raw const time as usize]) };
 }
 
+#[cold]
+#[inline(never)]
 pub fn process_id() -> usize {
     // SAFETY: getpid has no arguments.
     unsafe { system_call(libc::SYS_getpid, []) }.unwrap_or(0)

@@ -95,9 +95,10 @@ impl Timing {
 }
 
 /// A default stream is its context's, and the per-thread one its thread's as well.
+#[inline(always)]
 fn key_of(stream: Handle) -> Option<usize> {
     match stream {
-        LEGACY_STREAM => driver::current_context(),
+        LEGACY_STREAM => driver::context_for_launch(),
         PER_THREAD_STREAM => Some(driver::current_context()? ^ sys::thread_id().rotate_left(20)),
         _ => Some(stream),
     }
@@ -119,6 +120,7 @@ pub fn launch(tenant: &'static Tenant, stream: Handle, call: impl FnOnce() -> St
         shortcut.room.store(room - 1, Relaxed);
         return call();
     }
+    core::hint::cold_path();
     let (place, status) = (before_launch(tenant, key, stream), call());
     place.into_iter().for_each(|place| after_launch(tenant, place));
     status
