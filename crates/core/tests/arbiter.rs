@@ -141,6 +141,25 @@ fn batch_keeps_a_floor_and_latency_has_a_ceiling() {
 }
 
 #[test]
+fn latency_tenants_that_alternate_share_one_ceiling() {
+    let mut arbiter = Arbiter::default();
+    (0..).zip([Latency, Latency, Normal]).for_each(|(id, priority)| arbiter.join(id, 1, priority));
+    let (mut is_open, mut turns_of_normal, steps) = ([true; 3], 0, 20 * SECOND / STEP);
+    for now in (0..steps).map(|step| step * STEP) {
+        arbiter.step(now, |id, _| {
+            let (has_work, is_open) = (id == 2 || now / 100_000 % 2 == id, is_open[id as usize]);
+            Some(Activity {
+                running: (has_work && is_open).into(),
+                is_waiting: has_work && !is_open,
+            })
+        });
+        arbiter.gates().for_each(|(id, gate, _)| is_open[id as usize] = gate != Gate::Closed);
+        turns_of_normal += u64::from(is_open[2]);
+    }
+    assert!(100 * turns_of_normal / steps >= 22, "{turns_of_normal} of {steps}");
+}
+
+#[test]
 fn a_latency_tenant_within_its_budget_is_never_held() {
     let service = Tenant { kernel: 3000, pause: 9000, ..busy(1, Latency) };
     let outcomes = simulate(&[service, busy(8, Normal), busy(8, Normal)], 0, 5 * SECOND);

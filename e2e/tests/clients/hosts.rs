@@ -29,6 +29,19 @@ fn taking_turns_breaks_no_capture_and_holds_no_launch_for_good() {
 }
 
 #[test]
+fn no_event_comes_late_on_the_legacy_stream_beside_a_blocking_one() {
+    let (workshop, [_, (headers, _)]) = (Workshop::open(), toolkits());
+    let uuid = workshop.limited("printenv CUDA_VISIBLE_DEVICES").0.replace('-', "");
+    let (high, low) = uuid.trim_start_matches("GPU").split_at(16);
+    let identity = format!("-DUUID_HIGH=0x{high} -DUUID_LOW=0x{low} -Wl,-soname,libcuda.so.1");
+    workshop.compile("barriers.c", &format!("-DDRIVER -shared -fPIC {identity} -o libcuda.so.1"));
+    workshop.compile("barriers.c", &format!("{headers} libcuda.so.1 -o barriers"));
+    for kind in ["created", "per-thread"] {
+        workshop.limited(&format!("env LD_LIBRARY_PATH=. timeout 20 ./barriers {kind}"));
+    }
+}
+
+#[test]
 fn nvidias_python_bindings_keep_to_their_budget() {
     let workshop = Workshop::open();
     for streams in ["0", "1"] {

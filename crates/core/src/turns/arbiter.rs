@@ -186,15 +186,18 @@ impl Arbiter {
     fn charge(&mut self, elapsed: f64) {
         let elapsed_shared = if self.alone.is_some() { 0.0 } else { elapsed };
         let processes: f64 = self.tenants.iter().map(|it| f64::from(it.activity.running)).sum();
+        // Those that recover while idle count too, or tenants that alternate would have it all.
+        let is_refilling = |it: &Tenant| {
+            it.budget.is_some_and(|budget| it.activity.has_work() || budget < FULL_BUDGET)
+        };
         let urgent_weight: f64 =
-            self.with_work().filter(|it| it.budget.is_some()).map(|it| it.weight).sum();
+            self.tenants.iter().filter(|it| is_refilling(it)).map(|it| it.weight).sum();
         for tenant in &mut self.tenants {
             let used = elapsed_shared * f64::from(tenant.activity.running) / processes.max(1.0);
             tenant.clock = (tenant.clock + used / tenant.weight)
                 .min(self.clock + LARGEST_DEBT / tenant.weight);
             if let Some(budget) = &mut tenant.budget {
-                let among =
-                    urgent_weight + if tenant.activity.has_work() { 0.0 } else { tenant.weight };
+                let among = urgent_weight.max(tenant.weight);
                 *budget = (*budget + elapsed * URGENT_SHARE * tenant.weight / among - used)
                     .min(FULL_BUDGET);
                 tenant.has_budget = *budget > if tenant.has_budget { 0.0 } else { RESTORED_BUDGET };

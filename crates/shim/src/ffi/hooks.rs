@@ -247,6 +247,9 @@ tenant_hooks! { WORK, |tenant, call, named|
     cuMemcpyDtoDAsync: [cuMemcpyDtoDAsync 3000, cuMemcpyDtoDAsync_v2 3020, cuMemcpyDtoDAsync_v2_ptsz 7000] (to: u64, from: u64, bytes: u64, stream: Handle)
         => timing::launch(tenant, named(stream), call);
 
+    cuStreamCreate: [cuStreamCreate 2000] (out: usize, flags: u32) => timing::create_stream(tenant, flags, call);
+    cuStreamCreateWithPriority: [cuStreamCreateWithPriority 5050] (out: usize, flags: u32, priority: i32)
+        => timing::create_stream(tenant, flags, call);
     cuStreamBeginCapture: [cuStreamBeginCapture 10000, cuStreamBeginCapture_ptsz 10000] (stream: Handle) => timing::begin_capture(tenant, call);
     cuStreamBeginCapture: [cuStreamBeginCapture_v2 10010, cuStreamBeginCapture_v2_ptsz 10010] (stream: Handle, mode: u32) => timing::begin_capture(tenant, call);
     cuStreamBeginCaptureToGraph: [cuStreamBeginCaptureToGraph 12030, cuStreamBeginCaptureToGraph_ptsz 12030]

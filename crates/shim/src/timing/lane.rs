@@ -21,6 +21,7 @@ const MOST_BATCHES: usize = 4096;
 const REPORT_EVERY: u64 = 20_000;
 /// A shorter pause between batches is the events' own.
 const SEAMLESS: u64 = 20;
+const ORPHANED_AFTER: u64 = 1_000_000;
 /// The GPU's clock may run this much slower than the host's.
 const DRIFT: f64 = 1.000_05;
 
@@ -99,6 +100,17 @@ impl Lane {
         self.is_open()
             && !self.is_first_launch
             && self.place.stream != crate::abi::PER_THREAD_STREAM
+    }
+
+    /// Its launching thread could not get at the books to end it, and no other may. It would count
+    /// as work until the stream's next launch, so it goes untimed.
+    pub fn drop_if_orphaned(&mut self, now: u64) -> bool {
+        let is_stuck = self.is_open() && !self.can_be_closed();
+        let orphan = self.batches.pop_back_if(|it| is_stuck && now > it.opened_at + ORPHANED_AFTER);
+        if let Some(Batch { start, began_at: None, .. }) = orphan {
+            self.spare(start);
+        }
+        orphan.is_some()
     }
 
     pub fn has_enough_queued(&self) -> bool {

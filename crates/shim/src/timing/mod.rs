@@ -8,7 +8,7 @@ mod monitor;
 mod station;
 
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
 
 use gpuslice_ledger::MOST_DEVICES;
 use gpuslice_ledger::gate::Gate;
@@ -35,6 +35,7 @@ const LONGEST_LOCKOUT: u64 = 20_000;
 /// Launches and synchronisations that follow each other sooner than this share a batch.
 const DENSE: u64 = 200;
 const MOST_IDLE_LANES: usize = 64;
+const NON_BLOCKING: u32 = 1;
 
 pub struct Timing {
     /// For the streams with an open batch, by a hash of their key.
@@ -42,6 +43,8 @@ pub struct Timing {
     books: Mutex<Books>,
     /// Open captures, in any thread. While there are any, only launching threads touch streams.
     captures: AtomicU32,
+    /// An event on the legacy stream is then a barrier between other streams, so none may come late.
+    has_blocking_streams: AtomicBool,
     synchronised_at: AtomicU64,
     monitor: Monitor,
 }
@@ -68,6 +71,7 @@ impl Timing {
             shortcuts: core::array::from_fn(|_| Shortcut::default()),
             books: Mutex::new(Books { lanes: Table::default(), stations: [Station::default(); _] }),
             captures: AtomicU32::new(0),
+            has_blocking_streams: AtomicBool::new(false),
             synchronised_at: AtomicU64::new(0),
             monitor: Monitor::default(),
         }
@@ -84,6 +88,10 @@ impl Timing {
 
     fn is_capturing(&self) -> bool {
         self.captures.load(SeqCst) > 0
+    }
+
+    fn is_barrier(&self, stream: Handle) -> bool {
+        stream == LEGACY_STREAM && self.has_blocking_streams.load(SeqCst)
     }
 
     /// Ends the lane's open batch, if it has one.
@@ -129,6 +137,9 @@ pub fn launch(tenant: &'static Tenant, stream: Handle, call: impl FnOnce() -> St
 #[inline(never)]
 fn before_launch(tenant: &'static Tenant, key: usize, stream: Handle) -> Option<Place> {
     let timing = &tenant.timing;
+    if stream == PER_THREAD_STREAM {
+        note_blocking_stream(tenant);
+    }
     let is_captured = || timing.is_capturing() && !driver::is_outside_capture(stream);
     let device =
         driver::current_device().filter(|it| tenant.activity(*it).is_some() && !is_captured())?;
@@ -168,6 +179,7 @@ fn before_launch(tenant: &'static Tenant, key: usize, stream: Handle) -> Option<
             // A batch that no other thread may close, or that has no shortcut, has one launch.
             let shortcut = timing.shortcut(key);
             let is_single = stream == PER_THREAD_STREAM
+                || timing.is_barrier(stream)
                 || timing.is_capturing()
                 || shortcut.key.load(Relaxed) != 0;
             let room = lane.open(word, is_single, [arrived_at, unreported_from, now])?;
@@ -191,8 +203,9 @@ fn after_launch(tenant: &'static Tenant, Place { key, stream, .. }: Place) {
         && let Some(lane) = books.lanes.get_mut(&(key as u64))
     {
         let shortcut = timing.shortcut(key);
-        let has_room =
-            core::mem::take(&mut lane.is_first_launch) && shortcut.key.load(Relaxed) == key;
+        let has_room = core::mem::take(&mut lane.is_first_launch)
+            && shortcut.key.load(Relaxed) == key
+            && !timing.is_barrier(stream);
         shortcut.room.store(
             shortcut.room.load(Relaxed).saturating_sub((shortcut.key.load(Relaxed) == key).into()),
             Relaxed,
@@ -262,15 +275,37 @@ pub fn synchronise(
     status
 }
 
+fn close_all(timing: &Timing, books: &mut Books) {
+    let open = books.lanes.values_mut().filter(|lane| lane.can_be_closed());
+    open.for_each(|lane| {
+        driver::within(lane.place.context, || timing.close(lane, sys::microseconds()))
+    });
+}
+
+pub fn create_stream(tenant: &Tenant, flags: u32, call: impl FnOnce() -> Status) -> Status {
+    if flags & NON_BLOCKING == 0 {
+        note_blocking_stream(tenant);
+    }
+    call()
+}
+
+fn note_blocking_stream(Tenant { timing, .. }: &Tenant) {
+    if !timing.has_blocking_streams.load(SeqCst) {
+        let mut books = timing.books.lock();
+        timing.has_blocking_streams.store(true, SeqCst);
+        // A capture has closed them already.
+        if !timing.is_capturing() {
+            close_all(timing, &mut books);
+        }
+    }
+}
+
 /// Batches are ended first, since an event must not be captured.
 pub fn begin_capture(tenant: &Tenant, call: impl FnOnce() -> Status) -> Status {
     let timing = &tenant.timing;
     let mut books = timing.books.lock();
     if timing.captures.fetch_add(1, SeqCst) == 0 {
-        let open = books.lanes.values_mut().filter(|lane| lane.can_be_closed());
-        open.for_each(|lane| {
-            driver::within(lane.place.context, || timing.close(lane, sys::microseconds()))
-        });
+        close_all(timing, &mut books);
     }
     drop(books);
     let status = call();

@@ -70,6 +70,11 @@ extern "C" fn watch(tenant: &'static Tenant) -> usize {
 /// Those that have had no launch for a whole tick.
 fn close_abandoned(tenant: &Tenant, books: &mut Books, now: u64) {
     let timing = &tenant.timing;
+    for lane in books.lanes.values_mut() {
+        if lane.drop_if_orphaned(now) {
+            timing.close(lane, now);
+        }
+    }
     for lane in
         books.lanes.values_mut().filter(|lane| lane.can_be_closed() && !timing.is_capturing())
     {
