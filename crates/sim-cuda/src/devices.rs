@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use gpuslice_sim::engine::Context;
-use gpuslice_sim::machine::Machine;
+use gpuslice_sim::machine::{Machine, Place};
 use gpuslice_sim::models::Model;
 use gpuslice_sim::shared_engine::SharedEngine;
 use gpuslice_sim::spec::Card;
@@ -30,7 +30,7 @@ pub struct Device {
 pub fn visible(machine: &Machine, folder: &Path, row: u64) -> io::Result<Vec<Device>> {
     // The row's last owner may have left work behind.
     for gpu in &machine.gpus {
-        SharedEngine::open(folder, gpu.card.index)?
+        SharedEngine::open(folder, Place { gpu: gpu.card.index, device: None })?
             .update(row, |it| *it = Context { id: it.id, ..Context::default() });
     }
     let mut cards: Vec<&Card> = machine.gpus.iter().map(|gpu| &gpu.card).collect();
@@ -49,7 +49,7 @@ pub fn visible(machine: &Machine, folder: &Path, row: u64) -> io::Result<Vec<Dev
     }
     let device = |card: &Card| {
         Ok(Device {
-            engine: SharedEngine::open(folder, card.index)?,
+            engine: SharedEngine::open(folder, Place { gpu: card.index, device: None })?,
             card: card.clone(),
             held_bytes: 0,
             primary: None,
@@ -102,7 +102,7 @@ impl Driver {
         let (index, total) = (device.card.index as usize, device.total_bytes());
         let machine = self.folder.see_clients().and_then(|()| self.folder.machine());
         let gpu = machine.ok().and_then(|it| it.gpus.get(index)).filter(|gpu| !gpu.lost);
-        Ok(total.saturating_sub(gpu.ok_or(Error::Unknown)?.used_bytes()))
+        Ok(total.saturating_sub(gpu.ok_or(Error::Unknown)?.used_bytes(None)))
     }
 
     /// Like the driver, gives up this process's caches before it gives up.
@@ -131,6 +131,8 @@ impl Driver {
     fn hold(&mut self, ordinal: Ordinal, change: impl FnOnce(u64) -> u64) -> Answer {
         let (clients, row, device) = (self.clients, self.row, self.device(ordinal)?);
         device.held_bytes = change(device.held_bytes);
-        clients.set(row, device.card.index, device.held_bytes).map_err(|_| Error::Unknown)
+        clients
+            .set(row, Place { gpu: device.card.index, device: None }, device.held_bytes, false)
+            .map_err(|_| Error::Unknown)
     }
 }

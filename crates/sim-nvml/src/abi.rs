@@ -3,6 +3,8 @@
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
 
+use gpuslice_sim::mig::Refusal;
+
 /// Pointers in C, opaque to the caller.
 pub type Handle = usize;
 /// A pointer that the callee fills, and that the caller may have left null.
@@ -21,13 +23,27 @@ pub enum Error {
     Uninitialized = 1,
     InvalidArgument = 2,
     NotSupported = 3,
+    NoPermission = 4,
     NotFound = 6,
     InsufficientSize = 7,
     DriverNotLoaded = 9,
     Timeout = 10,
     GpuIsLost = 15,
+    ResetRequired = 16,
+    InUse = 19,
+    InsufficientResources = 23,
     ArgumentVersionMismatch = 25,
     Unknown = 999,
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Invalid => Self::InvalidArgument,
+            Refusal::Unsupported => Self::NotSupported,
+            Refusal::NoRoom => Self::InsufficientResources,
+        }
+    }
 }
 
 pub fn error_text(code: u32) -> &'static CStr {
@@ -36,11 +52,15 @@ pub fn error_text(code: u32) -> &'static CStr {
         1 => c"Uninitialized",
         2 => c"Invalid Argument",
         3 => c"Not Supported",
+        4 => c"Insufficient Permissions",
         6 => c"Not Found",
         7 => c"Insufficient Size",
         9 => c"Driver Not Loaded",
         10 => c"Timeout",
         15 => c"GPU is lost",
+        16 => c"GPU requires reset",
+        19 => c"In use by another client",
+        23 => c"Insufficient Resources",
         25 => c"Argument Version Mismatch",
         _ => c"Unknown Error",
     }
@@ -134,6 +154,69 @@ pub struct ProcessSample {
     pub memory: u32,
     pub encoder: u32,
     pub decoder: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Placement {
+    pub start: u32,
+    pub size: u32,
+}
+
+/// Five counts that lie together, in this order, in each of the three types below.
+#[repr(C)]
+pub struct Engines {
+    pub copy: u32,
+    pub decoders: u32,
+    pub encoders: u32,
+    pub jpeg: u32,
+    pub optical_flow: u32,
+}
+
+#[repr(C)]
+pub struct GpuInstanceProfile {
+    pub id: u32,
+    pub peer_to_peer: u32,
+    pub slices: u32,
+    pub instances: u32,
+    pub multiprocessors: u32,
+    pub engines: Engines,
+    pub memory_mib: u64,
+}
+
+#[repr(C)]
+pub struct ComputeInstanceProfile {
+    pub id: u32,
+    pub slices: u32,
+    pub instances: u32,
+    pub multiprocessors: u32,
+    pub engines: Engines,
+}
+
+#[repr(C)]
+pub struct Attributes {
+    pub multiprocessors: u32,
+    pub engines: Engines,
+    pub gpu_instance_slices: u32,
+    pub compute_instance_slices: u32,
+    pub memory_mib: u64,
+}
+
+#[repr(C)]
+pub struct GpuInstanceInfo {
+    pub device: Handle,
+    pub id: u32,
+    pub profile: u32,
+    pub placement: Placement,
+}
+
+#[repr(C)]
+pub struct ComputeInstanceInfo {
+    pub device: Handle,
+    pub gpu_instance: Handle,
+    pub id: u32,
+    pub profile: u32,
+    pub placement: Placement,
 }
 
 #[repr(C)]

@@ -1,38 +1,43 @@
 //! What a GPU is doing. Heat and power are made up from how busy it is.
 
-use gpuslice_sim::machine::Gpu;
+use gpuslice_sim::machine::{Gpu, Kind, User};
 use gpuslice_sim::now;
 use gpuslice_sim::timeline::SAMPLE_PERIOD;
 
 use crate::abi::{Answer, Error, Handle, NO_INSTANCE, NOT_AVAILABLE, Process, ProcessSample};
-use crate::driver::{self, with_gpu};
+use crate::driver::{self, with_device, with_gpu};
 
 const IDLE_WATTS: u32 = 30;
 
-pub fn processes(device: Handle, graphics: bool) -> Answer<Vec<Process>> {
+/// A GPU in MIG mode lists those of all its devices.
+pub fn processes(handle: Handle, kind: Kind) -> Answer<Vec<Process>> {
     driver::reap();
-    if !graphics {
+    if kind != Kind::Graphics {
         driver::see_clients();
     }
-    with_gpu(device, |gpu| {
-        let describe = |(pid, bytes)| Process {
-            pid,
-            used_bytes: gpu.card.model.memory_bytes().map_or(NOT_AVAILABLE, |_| bytes),
-            gpu_instance: NO_INSTANCE,
-            compute_instance: NO_INSTANCE,
+    with_device(handle, |gpu, asked| {
+        let is_listed =
+            |it: &User| it.kind == kind && asked.is_none_or(|asked| it.device == Some(asked.index));
+        let describe = |user: User| {
+            let device = user.device.and_then(|index| gpu.mig.device(index));
+            Some(Process {
+                pid: user.pid?,
+                used_bytes: gpu
+                    .card
+                    .model
+                    .memory_bytes()
+                    .map_or(NOT_AVAILABLE, |_| user.memory_bytes),
+                gpu_instance: device.map_or(NO_INSTANCE, |it| it.parent.id),
+                compute_instance: device.map_or(NO_INSTANCE, |it| it.id),
+            })
         };
-        let placed = gpu.processes.iter().filter(|(_, process)| process.graphics == graphics);
-        let clients = gpu.clients.iter().filter(|_| !graphics);
-        let clients = clients.filter_map(|client| Some((client.pid?, client.memory_bytes)));
-        Ok(placed.map(|(pid, it)| (*pid, it.memory_bytes)).chain(clients).map(describe).collect())
+        Ok(gpu.users().filter(is_listed).filter_map(describe).collect())
     })
 }
 
 /// The driver takes no samples of a GPU in MIG mode.
-fn with_sampled<T>(device: Handle, call: impl FnOnce(&Gpu) -> T) -> Answer<T> {
-    with_gpu(device, |gpu| {
-        gpu.card.mig_instances.is_empty().then(|| call(gpu)).ok_or(Error::NotSupported)
-    })
+pub fn with_sampled<T>(device: Handle, call: impl FnOnce(&Gpu) -> T) -> Answer<T> {
+    with_gpu(device, |gpu| (!gpu.mig.enabled).then(|| call(gpu)).ok_or(Error::NotSupported))
 }
 
 pub fn samples(device: Handle, since: u64) -> Answer<Vec<ProcessSample>> {

@@ -1,23 +1,23 @@
-//! This process's connection to the machine, and the handles it gives out.
+//! This process's connection to the machine.
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::ErrorKind;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use gpuslice_sim::FOLDER_VARIABLE;
 use gpuslice_sim::folder::Folder;
-use gpuslice_sim::machine::{Gpu, Machine};
+use gpuslice_sim::machine::{Change, Gpu, Machine};
+use gpuslice_sim::mig::Device;
 use gpuslice_sim::models::Model;
 use gpuslice_sim::timeline::Average;
 
 use crate::abi::{Answer, Error, Handle, Memory};
 use crate::events::EventSet;
+use crate::handles;
 
 pub const POLL: Duration = Duration::from_millis(10);
-/// Handles are spaced out so that a MIG instance's can follow its GPU's.
-const HANDLE_SPACING: Handle = 0x1_0000;
-const MIG_SPACING: Handle = 0x100;
 
 pub type EventSets = BTreeMap<Handle, EventSet>;
 
@@ -89,38 +89,44 @@ pub fn with_machine<T>(call: impl FnOnce(&Machine) -> Answer<T>) -> Answer<T> {
 }
 
 pub fn with_gpu<T>(handle: Handle, call: impl FnOnce(&Gpu) -> Answer<T>) -> Answer<T> {
-    with_machine(|machine| call(gpu(machine, handle)?))
+    with_machine(|machine| call(handles::gpu(machine, handle)?))
 }
 
-pub fn handle_of(index: u32) -> Handle {
-    (index as Handle + 1) * HANDLE_SPACING
+/// For calls that take a MIG device as well as a GPU.
+pub fn with_device<T>(
+    handle: Handle,
+    call: impl FnOnce(&Gpu, Option<Device>) -> Answer<T>,
+) -> Answer<T> {
+    with_machine(|machine| {
+        handles::device(machine, handle).and_then(|(gpu, device)| call(gpu, device))
+    })
 }
 
-pub fn mig_handle(gpu: &Gpu, position: u32) -> Answer<Handle> {
-    match position {
-        _ if gpu.card.model.mig_profiles.is_empty() => Err(Error::NotSupported),
-        _ if position >= gpu.card.model.mig_slices() => Err(Error::InvalidArgument),
-        _ if position as usize >= gpu.card.mig_instances.len() => Err(Error::NotFound),
-        _ => Ok(handle_of(gpu.card.index) + (position as Handle + 1) * MIG_SPACING),
-    }
+pub fn with_mig_device<T>(handle: Handle, call: impl FnOnce(&Gpu, Device) -> T) -> Answer<T> {
+    with_device(handle, |gpu, device| Ok(call(gpu, device.ok_or(Error::NotSupported)?)))
 }
 
-pub fn is_mig(handle: Handle) -> bool {
-    !handle.is_multiple_of(HANDLE_SPACING)
+/// Makes the change that `decide` gives, with no other process acting in between.
+pub fn change<T>(decide: impl FnOnce(&Machine) -> Answer<(Change, T)>) -> Answer<T> {
+    with_machine(|_| Ok(()))?;
+    let mut connection = connection();
+    let open = connection.as_mut().ok_or(Error::Uninitialized)?;
+    let changed = open.folder.exclusively(|folder| match decide(folder.machine()?) {
+        Ok((change, result)) => folder.change(change).map(|()| Ok(result)),
+        Err(refusal) => Ok(Err(refusal)),
+    });
+    changed.map_err(|cause| match cause.kind() {
+        ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => Error::NoPermission,
+        _ => Error::Unknown,
+    })?
 }
 
-/// MIG instances can be counted, but answer no query.
-pub fn gpu(machine: &Machine, handle: Handle) -> Answer<&Gpu> {
-    match (handle / HANDLE_SPACING).checked_sub(1).and_then(|index| machine.gpus.get(index)) {
-        None => Err(Error::InvalidArgument),
-        Some(gpu) if gpu.lost => Err(Error::GpuIsLost),
-        Some(_) if is_mig(handle) => Err(Error::NotSupported),
-        Some(gpu) => Ok(gpu),
-    }
-}
-
-pub fn memory(gpu: &Gpu) -> Answer<Memory> {
-    let total = gpu.card.model.memory_bytes().ok_or(Error::NotSupported)?;
-    let used = gpu.used_bytes().saturating_add(Model::RESERVED_BYTES);
-    Ok(Memory { total, free: total.saturating_sub(used), used })
+/// With the driver's reserve, of which a MIG device has none.
+pub fn memory(gpu: &Gpu, device: Option<Device>) -> Answer<(Memory, u64)> {
+    let (total, reserved) = match device {
+        Some(device) => (device.parent.profile.memory_bytes(), 0),
+        None => (gpu.card.model.memory_bytes().ok_or(Error::NotSupported)?, Model::RESERVED_BYTES),
+    };
+    let used = gpu.used_bytes(device).saturating_add(reserved);
+    Ok((Memory { total, free: total.saturating_sub(used), used }, reserved))
 }

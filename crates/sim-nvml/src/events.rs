@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use gpuslice_sim::machine::Change;
 
 use crate::abi::{Answer, Error, Event, Handle, NO_INSTANCE, XID_EVENT};
-use crate::driver::{self, POLL, with_events};
+use crate::driver::{POLL, with_events};
+use crate::handles;
 
 const FIRST_SET: Handle = 0x1000_0000;
 
@@ -31,7 +32,7 @@ pub fn free(set: Handle) -> Answer {
 
 pub fn register(device: Handle, kinds: u64, set: Handle) -> Answer {
     with_events(|machine, sets| {
-        let index = driver::gpu(machine, device)?.card.index;
+        let index = handles::gpu(machine, device)?.card.index;
         let set = sets.get_mut(&set).ok_or(Error::InvalidArgument)?;
         if kinds & !XID_EVENT != 0 {
             return Err(Error::NotSupported);
@@ -53,6 +54,17 @@ pub fn wait(set: Handle, timeout_ms: u32) -> Answer<Event> {
     }
 }
 
+/// The device is the whole GPU, even when the XID is an instance's.
+fn event(gpu: u32, xid: u64, gpu_instance: u32, compute_instance: u32) -> Event {
+    Event {
+        device: handles::of_gpu(gpu),
+        kind: XID_EVENT,
+        data: xid,
+        gpu_instance,
+        compute_instance,
+    }
+}
+
 fn next(set: Handle) -> Answer<Event> {
     with_events(|machine, sets| {
         let set = sets.get_mut(&set).ok_or(Error::InvalidArgument)?;
@@ -61,16 +73,9 @@ fn next(set: Handle) -> Answer<Event> {
             let registered = change.gpu().and_then(|gpu| set.registered_at.get(&gpu));
             match *change {
                 _ if registered.is_none_or(|registered_at| position < *registered_at) => {}
-                Change::Xid { gpu, xid } => {
-                    let (gpu_instance, compute_instance) = (NO_INSTANCE, NO_INSTANCE);
-                    let device = driver::handle_of(gpu);
-                    return Ok(Event {
-                        device,
-                        kind: XID_EVENT,
-                        data: xid,
-                        gpu_instance,
-                        compute_instance,
-                    });
+                Change::Xid { gpu, xid } => return Ok(event(gpu, xid, NO_INSTANCE, NO_INSTANCE)),
+                Change::MigXid { gpu, xid, instance, compute_instance } => {
+                    return Ok(event(gpu, xid, instance, compute_instance));
                 }
                 // The error does not say which GPU it was.
                 Change::Lose { .. } => return Err(Error::GpuIsLost),

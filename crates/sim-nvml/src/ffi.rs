@@ -3,14 +3,14 @@
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 
-use gpuslice_sim::models::Model;
+use gpuslice_sim::machine::Kind;
 use gpuslice_sim::timeline::SAMPLE_PERIOD;
 use gpuslice_sim::{CUDA_VERSION, DRIVER_VERSION};
 
 use crate::abi::*;
-use crate::driver::{self, with_gpu, with_machine};
+use crate::driver::{self, with_device, with_gpu, with_machine, with_mig_device};
 use crate::topology::{self, Remote};
-use crate::{activity, events};
+use crate::{activity, events, handles, instances, modes};
 
 /// Exports one body under each of its names, since NVML keeps old names beside versioned ones.
 macro_rules! export {
@@ -36,7 +36,7 @@ impl<T> Buffer<T> {
         }
         for (at, item) in items.into_iter().enumerate() {
             // SAFETY: a Buffer is built only from a pointer and the capacity that the C caller
-            // gave for it, and `at` is below that capacity.
+            // gave or owes for it, and `at` is below that capacity.
             unsafe { self.start.add(at).write(item) };
         }
         Ok(())
@@ -53,6 +53,21 @@ fn put_list<T>(count: Option<&mut u32>, start: *mut T, items: Answer<Vec<T>>) ->
         let capacity = std::mem::replace(count.ok_or(Error::InvalidArgument)?, items.len() as u32);
         Buffer { start, capacity }.fill(items)
     }))
+}
+
+/// For the MIG calls, whose `count` is only written: the array must have room for the most there
+/// can be.
+fn put_all<T>(count: Out<u32>, start: *mut T, items: Answer<Vec<T>>) -> u32 {
+    let fill = |items: Vec<T>| {
+        let capacity = items.len() as u32;
+        Buffer { start, capacity }.fill(items).map(|()| capacity)
+    };
+    put(count, if start.is_null() { Err(Error::InvalidArgument) } else { items.and_then(fill) })
+}
+
+/// Changes nothing without a place for the result.
+fn put_made<T>(out: Out<T>, make: impl FnOnce() -> Answer<T>) -> u32 {
+    code(out.ok_or(Error::InvalidArgument).and_then(|out| make().map(|made| _ = out.write(made))))
 }
 
 #[unsafe(no_mangle)]
@@ -79,7 +94,7 @@ export! {
         put(count, with_machine(|machine| Ok(machine.gpus.len() as u32)))
     }
     nvmlDeviceGetHandleByIndex | nvmlDeviceGetHandleByIndex_v2: (index: u32, device: Out<Handle>) {
-        let handle = driver::handle_of(index);
+        let handle = handles::of_gpu(index);
         put(device, with_gpu(handle, |_| Ok(handle)))
     }
     nvmlDeviceGetHandleByUUID: (uuid: *const c_char, device: Out<Handle>) {
@@ -88,20 +103,19 @@ export! {
         }
         // SAFETY: the pointer is not null, and NVML's contract is a NUL-terminated string.
         let uuid = unsafe { CStr::from_ptr(uuid) }.to_string_lossy();
-        put(device, with_machine(|machine| {
-            let found = machine.gpus.iter().find(|gpu| gpu.card.uuid() == uuid).ok_or(Error::NotFound)?;
-            let handle = driver::handle_of(found.card.index);
-            driver::gpu(machine, handle).map(|_| handle)
-        }))
+        put(device, with_machine(|machine| handles::find(machine, &uuid)))
     }
 
     nvmlDeviceGetUUID: (device: Handle, text: *mut u8, capacity: u32) {
-        put_text(text, capacity, with_gpu(device, |gpu| Ok(gpu.card.uuid())))
+        put_text(text, capacity, with_device(device, |gpu, mig| Ok(mig.map_or_else(|| gpu.card.uuid(), |it| it.uuid(&gpu.card)))))
     }
     nvmlDeviceGetName: (device: Handle, text: *mut u8, capacity: u32) {
-        put_text(text, capacity, with_gpu(device, |gpu| Ok(gpu.card.model.product.into())))
+        put_text(text, capacity, with_device(device, |gpu, mig| Ok(mig.map_or(gpu.card.model.product.into(), |it| it.product(&gpu.card)))))
     }
-    nvmlDeviceGetIndex | nvmlDeviceGetMinorNumber: (device: Handle, number: Out<u32>) {
+    nvmlDeviceGetIndex: (device: Handle, index: Out<u32>) {
+        put(index, with_device(device, |gpu, mig| Ok(mig.map_or(gpu.card.index, |it| it.index))))
+    }
+    nvmlDeviceGetMinorNumber: (device: Handle, number: Out<u32>) {
         put(number, with_gpu(device, |gpu| Ok(gpu.card.index)))
     }
     nvmlDeviceGetPciInfo_v3: (device: Handle, info: Out<PciInfo>) {
@@ -115,37 +129,41 @@ export! {
 
     nvmlDeviceGetMemoryInfo: (device: Handle, memory: Out<Memory>) {
         driver::see_clients();
-        put(memory, with_gpu(device, driver::memory))
+        put(memory, with_device(device, driver::memory).map(|(memory, _)| memory))
     }
     nvmlDeviceGetMemoryInfo_v2: (device: Handle, memory: Option<&mut MemoryV2>) {
         driver::see_clients();
-        code(with_gpu(device, |gpu| {
+        code(with_device(device, |gpu, mig| {
             let memory = memory.ok_or(Error::InvalidArgument)?;
             if memory.version != MemoryV2::VERSION {
                 return Err(Error::ArgumentVersionMismatch);
             }
-            let Memory { total, free, .. } = driver::memory(gpu)?;
+            let (Memory { total, free, used }, reserved) = driver::memory(gpu, mig)?;
             [memory.total, memory.reserved, memory.free, memory.used] =
-                [total, Model::RESERVED_BYTES, free, gpu.used_bytes()].map(MaybeUninit::new);
+                [total, reserved, free, used - reserved].map(MaybeUninit::new);
             Ok(())
         }))
     }
     nvmlDeviceGetComputeRunningProcesses_v2 | nvmlDeviceGetComputeRunningProcesses_v3:
     (device: Handle, count: Option<&mut u32>, start: *mut Process) {
-        put_list(count, start, activity::processes(device, false))
+        put_list(count, start, activity::processes(device, Kind::Compute))
     }
     nvmlDeviceGetComputeRunningProcesses: (device: Handle, count: Option<&mut u32>, start: *mut ProcessV1) {
         let shorten = |Process { pid, used_bytes, .. }| ProcessV1 { pid, used_bytes };
-        put_list(count, start, activity::processes(device, false).map(|all| all.into_iter().map(shorten).collect()))
+        put_list(count, start, activity::processes(device, Kind::Compute).map(|all| all.into_iter().map(shorten).collect()))
     }
     nvmlDeviceGetGraphicsRunningProcesses_v2 | nvmlDeviceGetGraphicsRunningProcesses_v3:
     (device: Handle, count: Option<&mut u32>, start: *mut Process) {
-        put_list(count, start, activity::processes(device, true))
+        put_list(count, start, activity::processes(device, Kind::Graphics))
+    }
+    nvmlDeviceGetMPSComputeRunningProcesses_v2 | nvmlDeviceGetMPSComputeRunningProcesses_v3:
+    (device: Handle, count: Option<&mut u32>, start: *mut Process) {
+        put_list(count, start, activity::processes(device, Kind::Mps))
     }
     nvmlDeviceGetProcessUtilization: (device: Handle, start: *mut ProcessSample, count: Option<&mut u32>, since: u64) {
         match count {
             // Asked for a size, the driver gives a capacity and not a count.
-            Some(count) if start.is_null() => {
+            Some(count) if start.is_null() && activity::with_sampled(device, |_| ()).is_ok() => {
                 *count = SAMPLE_CAPACITY;
                 code(Err(Error::InsufficientSize))
             }
@@ -181,22 +199,73 @@ export! {
         code(activity::celsius(device).map(|celsius| fields.iter_mut().for_each(|field| field.answer(celsius))))
     }
 
+    nvmlDeviceGetComputeMode: (device: Handle, mode: Out<u32>) { put(mode, modes::compute(device)) }
+    nvmlDeviceSetComputeMode: (device: Handle, mode: u32) { code(modes::set_compute(device, mode)) }
     nvmlDeviceGetMigMode: (device: Handle, current: Out<u32>, pending: Out<u32>) {
-        let mode = with_gpu(device, |gpu| match gpu.card.model.mig_slices() {
-            0 => Err(Error::NotSupported),
-            _ => Ok(u32::from(!gpu.card.mig_instances.is_empty())),
-        });
-        put(current, mode).max(put(pending, mode))
+        let modes = modes::mig(device);
+        put(current, modes.map(|it| it.0.into())).max(put(pending, modes.map(|it| it.1.into())))
     }
+    nvmlDeviceSetMigMode: (device: Handle, mode: u32, activation: Out<u32>) {
+        put_made(activation, || modes::set_mig(device, mode).map(code))
+    }
+
     nvmlDeviceGetMaxMigDeviceCount: (device: Handle, count: Out<u32>) {
-        put(count, with_gpu(device, |gpu| Ok(gpu.card.model.mig_slices())))
+        put(count, with_gpu(device, |gpu| Ok(if gpu.mig.enabled { gpu.card.model.mig_slices() } else { 0 })))
     }
-    nvmlDeviceGetMigDeviceHandleByIndex: (device: Handle, position: u32, instance: Out<Handle>) {
-        put(instance, with_gpu(device, |gpu| driver::mig_handle(gpu, position)))
+    nvmlDeviceGetMigDeviceHandleByIndex: (device: Handle, index: u32, mig: Out<Handle>) {
+        put(mig, with_gpu(device, |gpu| instances::device_at(gpu, index)))
     }
     nvmlDeviceIsMigDeviceHandle: (device: Handle, is_mig: Out<u32>) {
-        put(is_mig, with_machine(|_| Ok(driver::is_mig(device).into())))
+        put(is_mig, with_device(device, |_, mig| Ok(mig.is_some().into())))
     }
+    nvmlDeviceGetDeviceHandleFromMigDeviceHandle: (mig: Handle, device: Out<Handle>) {
+        put(device, with_device(mig, |gpu, mig| mig.map(|_| handles::of_gpu(gpu.card.index)).ok_or(Error::InvalidArgument)))
+    }
+    nvmlDeviceGetGpuInstanceId: (mig: Handle, id: Out<u32>) { put(id, with_mig_device(mig, |_, it| it.parent.id)) }
+    nvmlDeviceGetComputeInstanceId: (mig: Handle, id: Out<u32>) { put(id, with_mig_device(mig, |_, it| it.id)) }
+    nvmlDeviceGetAttributes_v2: (mig: Handle, attributes: Out<Attributes>) {
+        put(attributes, with_mig_device(mig, instances::attributes))
+    }
+
+    nvmlDeviceGetGpuInstanceProfileInfo: (device: Handle, kind: u32, info: Out<GpuInstanceProfile>) {
+        put(info, instances::profile(device, kind))
+    }
+    nvmlDeviceGetGpuInstancePossiblePlacements_v2: (device: Handle, profile: u32, start: *mut Placement, count: Out<u32>) {
+        match instances::placements(device, profile) {
+            placements if start.is_null() => put(count, placements.map(|all| all.len() as u32)),
+            placements => put_all(count, start, placements),
+        }
+    }
+    nvmlDeviceGetGpuInstanceRemainingCapacity: (device: Handle, profile: u32, count: Out<u32>) {
+        put(count, instances::room(device, profile))
+    }
+    nvmlDeviceCreateGpuInstance: (device: Handle, profile: u32, instance: Out<Handle>) {
+        put_made(instance, || instances::create(device, profile, None))
+    }
+    nvmlDeviceCreateGpuInstanceWithPlacement: (device: Handle, profile: u32, placement: Option<&Placement>, instance: Out<Handle>) {
+        put_made(instance, || instances::create(device, profile, Some(*placement.ok_or(Error::InvalidArgument)?)))
+    }
+    nvmlDeviceGetGpuInstances: (device: Handle, profile: u32, start: *mut Handle, count: Out<u32>) {
+        put_all(count, start, instances::list(device, profile))
+    }
+    nvmlDeviceGetGpuInstanceById: (device: Handle, id: u32, instance: Out<Handle>) { put(instance, instances::by_id(device, id)) }
+    nvmlGpuInstanceGetInfo: (instance: Handle, info: Out<GpuInstanceInfo>) { put(info, instances::info(instance)) }
+    nvmlGpuInstanceDestroy: (instance: Handle) { code(instances::destroy(instance)) }
+
+    nvmlGpuInstanceGetComputeInstanceProfileInfo: (instance: Handle, kind: u32, engines: u32, info: Out<ComputeInstanceProfile>) {
+        put(info, instances::compute_profile(instance, kind, engines))
+    }
+    nvmlGpuInstanceCreateComputeInstance: (instance: Handle, profile: u32, compute: Out<Handle>) {
+        put_made(compute, || instances::create_compute(instance, profile))
+    }
+    nvmlGpuInstanceGetComputeInstances: (instance: Handle, profile: u32, start: *mut Handle, count: Out<u32>) {
+        put_all(count, start, instances::list_compute(instance, profile))
+    }
+    nvmlGpuInstanceGetComputeInstanceById: (instance: Handle, id: u32, compute: Out<Handle>) {
+        put(compute, instances::compute_by_id(instance, id))
+    }
+    nvmlComputeInstanceGetInfo_v2: (compute: Handle, info: Out<ComputeInstanceInfo>) { put(info, instances::compute_info(compute)) }
+    nvmlComputeInstanceDestroy: (compute: Handle) { code(instances::destroy_compute(compute)) }
 
     nvmlDeviceGetTopologyCommonAncestor: (a: Handle, b: Handle, level: Out<u32>) {
         put(level, topology::common_ancestor(a, b))

@@ -9,4 +9,7 @@ mod driver;
 mod events;
 #[allow(unsafe_code)]
 mod ffi;
+mod handles;
+mod instances;
+mod modes;
 mod topology;

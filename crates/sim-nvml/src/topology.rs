@@ -4,7 +4,8 @@ use gpuslice_sim::models::NvLink;
 use gpuslice_sim::spec::Card;
 
 use crate::abi::{Answer, Error, Handle, MOST_NVLINKS, PciInfo};
-use crate::driver::{self, with_machine};
+use crate::driver::with_machine;
+use crate::handles;
 
 const ONE_SWITCH: u32 = 10;
 const SAME_CPU: u32 = 40;
@@ -18,7 +19,7 @@ pub enum Remote {
 pub fn common_ancestor(a: Handle, b: Handle) -> Answer<u32> {
     with_machine(|machine| {
         let (a, b): (&Card, &Card) =
-            (&driver::gpu(machine, a)?.card, &driver::gpu(machine, b)?.card);
+            (&handles::gpu(machine, a)?.card, &handles::gpu(machine, b)?.card);
         Ok(match a.numa_node == b.numa_node {
             true if a.index / 2 == b.index / 2 => ONE_SWITCH,
             true => SAME_CPU,
@@ -30,7 +31,7 @@ pub fn common_ancestor(a: Handle, b: Handle) -> Answer<u32> {
 /// What is at the far end of a link, if it is active.
 pub fn remote(device: Handle, link: u32) -> Answer<Option<Remote>> {
     with_machine(|machine| {
-        let card = &driver::gpu(machine, device)?.card;
+        let card = &handles::gpu(machine, device)?.card;
         match card.model.nvlink {
             _ if link >= MOST_NVLINKS => Err(Error::InvalidArgument),
             NvLink::Switch(links) if link < links => Ok(Some(Remote::Switch)),

@@ -8,13 +8,18 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use crate::ffi;
+use crate::machine::Place;
+use crate::mig::MOST_DEVICES;
 use crate::spec::MOST_GPUS;
 
 const TABLE: &str = "cuda-clients";
-/// The bytes that the process holds on each GPU.
-const ROW_BYTES: usize = 8 * MOST_GPUS;
+/// A row has a word for each GPU, followed by one for each of its MIG devices: the bytes held there.
+const PLACES: usize = 1 + MOST_DEVICES as usize;
+const ROW_BYTES: usize = 8 * PLACES * MOST_GPUS;
+/// Set in the words of an MPS client.
+const MPS: u64 = 1 << 63;
 const MOST_ROWS: u64 = 1 << 16;
-/// Held while memory is handed out.
+/// Held while memory is handed out, and while a GPU is reconfigured.
 const ALLOCATOR: u64 = MOST_ROWS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +27,9 @@ pub struct Client {
     /// None for a process outside the reader's PID namespace.
     pub pid: Option<u32>,
     pub memory_bytes: u64,
+    /// The index of its MIG device.
+    pub device: Option<u32>,
+    pub mps: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -62,9 +70,10 @@ impl Clients {
         ffi::with_lock(self.0, ALLOCATOR, work)
     }
 
-    pub fn set(self, row: u64, gpu: u32, memory_bytes: u64) -> io::Result<()> {
-        let place = row * ROW_BYTES as u64 + 8 * u64::from(gpu);
-        self.0.write_all_at(&memory_bytes.to_ne_bytes(), place)
+    pub fn set(self, row: u64, place: Place, memory_bytes: u64, mps: bool) -> io::Result<()> {
+        let word = place.gpu * PLACES as u32 + place.device.map_or(0, |index| index + 1);
+        let value = memory_bytes | if mps { MPS } else { 0 };
+        self.0.write_all_at(&value.to_ne_bytes(), row * ROW_BYTES as u64 + 8 * u64::from(word))
     }
 
     /// None for a row that is not taken, and 0 for a process that the caller cannot see.
@@ -74,15 +83,20 @@ impl Clients {
 
     /// For each GPU, those that hold memory on it.
     pub fn list(self, gpus: usize) -> io::Result<Vec<Vec<Client>>> {
-        let (mut lists, mut row) = (vec![Vec::new(); gpus], [0; ROW_BYTES]);
+        let (mut lists, mut row) = (vec![Vec::new(); gpus], vec![0; 8 * PLACES * gpus]);
         for number in 0..MOST_ROWS {
-            if self.0.read_at(&mut row, number * ROW_BYTES as u64)? < ROW_BYTES {
+            if self.0.read_at(&mut row, number * ROW_BYTES as u64)? < row.len() {
                 break;
             }
             let Some(pid) = ffi::holder(self.0, number)? else { continue };
             let held = row.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes));
-            for (list, memory_bytes) in lists.iter_mut().zip(held).filter(|(_, it)| *it > 0) {
-                list.push(Client { pid: Some(pid).filter(|pid| *pid != 0), memory_bytes });
+            for (word, value) in held.enumerate().filter(|(_, value)| value & !MPS > 0) {
+                lists[word / PLACES].push(Client {
+                    pid: Some(pid).filter(|pid| *pid != 0),
+                    memory_bytes: value & !MPS,
+                    device: ((word % PLACES) as u32).checked_sub(1),
+                    mps: value & MPS != 0,
+                });
             }
         }
         Ok(lists)

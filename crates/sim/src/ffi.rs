@@ -1,4 +1,4 @@
-//! Record locks, which tell who is alive and under which PID; the clock; and shared memory.
+//! Record locks, which tell who is alive and under which PID; the clock; death; and shared memory.
 
 use std::fs::File;
 use std::io;
@@ -53,6 +53,13 @@ pub fn sleep_until(time: u64) {
         std::thread::sleep(std::time::Duration::from_nanos(time.saturating_sub(uptime())));
         libc::prctl(libc::PR_SET_TIMERSLACK, slack.max(0) as libc::c_ulong);
     }
+}
+
+/// Ends this process as a crash would, with nothing cleaned up.
+pub fn die() -> ! {
+    // SAFETY: the call takes only a number.
+    unsafe { libc::raise(libc::SIGKILL) };
+    std::process::abort()
 }
 
 pub struct Mapping {

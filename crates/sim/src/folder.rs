@@ -1,22 +1,22 @@
-//! The machine on disk: an append-only journal, and the files a kernel would show.
+//! The machine on disk: an append-only journal that every process reads.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::{self, File, OpenOptions};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use crate::clients::{self, Clients};
-use crate::machine::{Change, Machine, Process};
+use crate::files::{self, write};
+use crate::machine::{Change, Machine, Place, Process};
 use crate::models::Model;
 use crate::proc_entry::ProcEntry;
 use crate::shared_engine::{self, SharedEngine};
-use crate::spec::{Spec, format_uuid};
+use crate::spec::{Card, Spec};
 
 const JOURNAL: &str = "journal";
 /// Followed by the SPEC, on the journal's first line.
-const HEADER: &str = "gpuslice-sim 2 ";
+const HEADER: &str = "gpuslice-sim 3 ";
 /// Every process that has the driver open holds a shared lock on this.
 const CLIENTS: &str = "clients";
 
@@ -28,7 +28,7 @@ pub struct Folder {
     partial_line: String,
     /// Whether each PID is a real process, so that made-up ones cost nothing to keep.
     real: HashMap<u32, bool>,
-    engines: HashMap<u32, SharedEngine>,
+    engines: HashMap<Place, SharedEngine>,
 }
 
 impl Folder {
@@ -41,11 +41,19 @@ impl Folder {
             if fs::read_dir(path)?.next().is_some() {
                 return Err(io::Error::other("it holds other files; give a new or empty folder"));
             }
-            write_hardware(path, spec)?;
+            files::write_hardware(path, spec)?;
+            Machine::new(spec)
+                .gpus
+                .iter()
+                .try_for_each(|it| files::write_capabilities(path, it))?;
+            write(&path.join(CLIENTS), "")?;
             write(&path.join(JOURNAL), format!("{HEADER}{spec}\n"))?;
         }
         clients::create(path)?;
-        spec.cards.iter().try_for_each(|card| shared_engine::create(path, card.index))?;
+        spec.cards
+            .iter()
+            .flat_map(Card::places)
+            .try_for_each(|it| shared_engine::create(path, it))?;
         let folder = Self::open(path)?;
         if folder.spec.cards != spec.cards {
             return Err(io::Error::other(format!(
@@ -91,12 +99,26 @@ impl Folder {
         Ok(&self.machine)
     }
 
-    /// What runs the work of a GPU's CUDA clients.
+    /// What runs the work of a whole GPU's CUDA clients.
     pub fn engine(&mut self, gpu: u32) -> io::Result<&SharedEngine> {
-        Ok(match self.engines.entry(gpu) {
+        self.engine_at(Place { gpu, device: None })
+    }
+
+    pub fn engine_at(&mut self, place: Place) -> io::Result<&SharedEngine> {
+        Ok(match self.engines.entry(place) {
             Entry::Occupied(open) => open.into_mut(),
-            Entry::Vacant(place) => place.insert(SharedEngine::open(&self.path, gpu)?),
+            Entry::Vacant(closed) => closed.insert(SharedEngine::open(&self.path, place)?),
         })
+    }
+
+    /// Visits the engine of a GPU, and those of its MIG devices.
+    pub fn each_engine(
+        &mut self,
+        gpu: u32,
+        mut visit: impl FnMut(&SharedEngine),
+    ) -> io::Result<()> {
+        let mut places = self.spec.cards.get(gpu as usize).map(Card::places).into_iter().flatten();
+        places.try_for_each(|place| self.engine_at(place).map(&mut visit))
     }
 
     /// Brings the machine's CUDA clients up to date.
@@ -127,7 +149,21 @@ impl Folder {
         process: Process,
         cgroup: Option<&str>,
     ) -> io::Result<()> {
-        let change = Change::Process { gpu, pid, process };
+        self.run_at(Place { gpu, device: None }, pid, process, cgroup)
+    }
+
+    /// As [`Self::run`], for a MIG device too.
+    pub fn run_at(
+        &mut self,
+        Place { gpu, device }: Place,
+        pid: u32,
+        process: Process,
+        cgroup: Option<&str>,
+    ) -> io::Result<()> {
+        let change = match device {
+            None => Change::Process { gpu, pid, process },
+            Some(device) => Change::MigProcess { gpu, device, pid, process },
+        };
         check(self.machine()?, change).map_err(io::Error::other)?;
         if !self.machine.gpus.iter().any(|gpu| gpu.processes.contains_key(&pid)) {
             ProcEntry::of(&self.path, pid).create(cgroup)?;
@@ -158,18 +194,35 @@ impl Folder {
         }
         if matches!(change, Change::ReloadDriver | Change::Reboot) {
             (0..self.spec.cards.len() as u32)
-                .for_each(|gpu| _ = self.engine(gpu).map(|it| it.set_slice_setting(0)));
+                .for_each(|gpu| _ = self.each_engine(gpu, |it| it.set_slice_setting(0)));
         }
         match change {
-            Change::ReloadDriver => load_driver(&self.path)?,
-            Change::Reboot => boot(&self.path)?,
+            Change::ReloadDriver => files::load_driver(&self.path)?,
+            Change::Reboot => files::boot(&self.path)?,
             Change::Exit { pid } => ProcEntry::of(&self.path, pid).remove(),
             _ => {}
         }
         OpenOptions::new()
             .append(true)
             .open(self.path.join(JOURNAL))?
-            .write_all(format!("{} {change}\n", crate::now()).as_bytes())
+            .write_all(format!("{} {change}\n", crate::now()).as_bytes())?;
+        if let Change::CreateInstance { gpu, .. } | Change::CreateDevice { gpu, .. } = change {
+            self.machine()?;
+            files::write_capabilities(&self.path, &self.machine.gpus[gpu as usize])?;
+        }
+        Ok(())
+    }
+
+    /// While `work` runs, no other process reconfigures a GPU or takes memory from one.
+    pub fn exclusively<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> io::Result<T>,
+    ) -> io::Result<T> {
+        Clients::of(&self.path)?.exclusively(|| {
+            self.reap()?;
+            self.see_clients()?;
+            work(self)
+        })
     }
 }
 
@@ -180,53 +233,22 @@ fn check(machine: &Machine, change: Change) -> Result<(), String> {
         .gpus
         .get(index as usize)
         .ok_or(format!("there is no GPU {index}; the machine has {count}"))?;
-    if let (Change::Process { pid, process, .. }, Some(total)) =
-        (change, gpu.card.model.memory_bytes())
-    {
-        let others = gpu.used_bytes() - gpu.processes.get(&pid).map_or(0, |it| it.memory_bytes);
-        let free = (total - Model::RESERVED_BYTES).saturating_sub(others);
-        if process.memory_bytes > free {
-            return Err(format!("GPU {index} has only {} MiB free", free >> 20));
+    if matches!(change, Change::NeedReset { .. }) && gpu.card.model.mig_profiles.is_empty() {
+        return Err(format!("GPU {index} has no MIG"));
+    }
+    let Some((device, pid, process)) = change.process() else { return Ok(()) };
+    let device = device.map(|device| gpu.mig_device(device)).transpose()?;
+    let total = match device {
+        Some(device) => Some(device.parent.profile.memory_bytes()),
+        None => gpu.card.model.memory_bytes().map(|total| total - Model::RESERVED_BYTES),
+    };
+    let mut without = gpu.clone();
+    without.processes.remove(&pid);
+    match total.map(|total| total.saturating_sub(without.used_bytes(device))) {
+        Some(free) if process.memory_bytes > free => {
+            let part = device.map(|it| format!("MIG device {} of ", it.index)).unwrap_or_default();
+            Err(format!("{part}GPU {index} has only {} MiB free", free >> 20))
         }
+        _ => Ok(()),
     }
-    Ok(())
-}
-
-fn write(path: &Path, content: impl AsRef<[u8]>) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    fs::write(path, content)
-}
-
-fn write_hardware(root: &Path, spec: &Spec) -> io::Result<()> {
-    for card in &spec.cards {
-        let device = root.join(format!("sys/bus/pci/devices/0000:{:02x}:00.0", card.pci_bus()));
-        write(&device.join("vendor"), "0x10de\n")?;
-        write(&device.join("class"), "0x030200\n")?;
-        write(&device.join("numa_node"), format!("{}\n", card.numa_node))?;
-        write(&root.join(format!("dev/nvidia{}", card.index)), "")?;
-    }
-    for empty in ["dev/nvidiactl", "dev/nvidia-uvm", "dev/nvidia-uvm-tools", CLIENTS] {
-        write(&root.join(empty), "")?;
-    }
-    write(&root.join("sys/class/dmi/id/product_name"), "gpuslice simulator\n")?;
-    boot(root)
-}
-
-fn boot(root: &Path) -> io::Result<()> {
-    write(&root.join("proc/sys/kernel/random/boot_id"), random_uuid() + "\n")?;
-    load_driver(root)
-}
-
-/// As in sysfs, each load gives the module's folder an inode that it has not had before.
-fn load_driver(root: &Path) -> io::Result<()> {
-    let module = root.join("sys/module/nvidia");
-    if module.exists() {
-        fs::rename(&module, module.with_file_name(format!(".unloaded-{}", random_uuid())))?;
-    }
-    write(&module.join("version"), format!("{}\n", crate::DRIVER_VERSION))
-}
-
-fn random_uuid() -> String {
-    let random = || u128::from(RandomState::new().hash_one(0));
-    format_uuid(random() << 64 | random())
 }

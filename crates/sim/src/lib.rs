@@ -1,18 +1,22 @@
 //! A simulated machine with NVIDIA GPUs. It lives in a folder, so every process sees the same one.
 
+mod change;
 pub mod clients;
 pub mod engine;
 #[allow(unsafe_code)]
 mod ffi;
+mod files;
 pub mod folder;
 pub mod machine;
+pub mod mig;
 pub mod models;
 mod proc_entry;
+pub mod profiles;
 pub mod shared_engine;
 pub mod spec;
 pub mod timeline;
 
-pub use ffi::sleep_until;
+pub use ffi::{die, sleep_until};
 
 /// The variable that names the machine's folder.
 pub const FOLDER_VARIABLE: &str = "GPUSLICE_SIM_DIR";

@@ -1,5 +1,7 @@
 //! The GPU models that can be simulated.
 
+use crate::profiles::{self, Profile};
+
 const MIB: u64 = 1 << 20;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -12,8 +14,8 @@ pub struct Model {
     memory_mib: Option<u64>,
     pub compute_capability: (u32, u32),
     pub nvlink: NvLink,
-    /// Each with the most instances that fit. Empty without MIG.
-    pub mig_profiles: &'static [(&'static str, u32)],
+    /// The smallest is first. Empty without MIG.
+    pub mig_profiles: &'static [Profile],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,45 +51,13 @@ impl Model {
 
     /// The compute slices that MIG divides the GPU into.
     pub fn mig_slices(&self) -> u32 {
-        self.mig_profiles.first().map_or(0, |(_, most)| *most)
+        self.mig_profiles.first().map_or(0, Profile::most_instances)
+    }
+
+    pub fn mig_profile(&self, id: u32) -> Option<&'static Profile> {
+        self.mig_profiles.iter().find(|it| it.id == id)
     }
 }
-
-type Profiles = &'static [(&'static str, u32)];
-
-const MIG_24: Profiles = &[("1g.6gb", 4), ("2g.12gb", 2), ("4g.24gb", 1)];
-const MIG_40: Profiles = &[
-    ("1g.5gb", 7),
-    ("1g.10gb", 4),
-    ("2g.10gb", 3),
-    ("3g.20gb", 2),
-    ("4g.20gb", 1),
-    ("7g.40gb", 1),
-];
-const MIG_80: Profiles = &[
-    ("1g.10gb", 7),
-    ("1g.20gb", 4),
-    ("2g.20gb", 3),
-    ("3g.40gb", 2),
-    ("4g.40gb", 1),
-    ("7g.80gb", 1),
-];
-const MIG_141: Profiles = &[
-    ("1g.18gb", 7),
-    ("1g.35gb", 4),
-    ("2g.35gb", 3),
-    ("3g.71gb", 2),
-    ("4g.71gb", 1),
-    ("7g.141gb", 1),
-];
-const MIG_180: Profiles = &[
-    ("1g.23gb", 7),
-    ("1g.45gb", 4),
-    ("2g.45gb", 3),
-    ("3g.90gb", 2),
-    ("4g.90gb", 1),
-    ("7g.180gb", 1),
-];
 
 const fn model(
     key: &'static str,
@@ -96,7 +66,7 @@ const fn model(
     memory_mib: Option<u64>,
     compute_capability: (u32, u32),
     nvlink: NvLink,
-    mig_profiles: Profiles,
+    mig_profiles: &'static [Profile],
 ) -> Model {
     Model { key, product, pci_device, memory_mib, compute_capability, nvlink, mig_profiles }
 }
@@ -105,12 +75,12 @@ const fn model(
 pub static MODELS: [Model; 10] = [
     model("T4",      "Tesla T4",              0x1eb8, Some(15_360),  (7, 5),  NvLink::None,       &[]),
     model("V100",    "Tesla V100-SXM2-16GB",  0x1db1, Some(16_384),  (7, 0),  NvLink::Pairs(2),   &[]),
-    model("A30",     "NVIDIA A30",            0x20b7, Some(24_576),  (8, 0),  NvLink::Pairs(4),   MIG_24),
-    model("A100-40", "NVIDIA A100-SXM4-40GB", 0x20b0, Some(40_960),  (8, 0),  NvLink::Switch(12), MIG_40),
-    model("A100-80", "NVIDIA A100-SXM4-80GB", 0x20b2, Some(81_920),  (8, 0),  NvLink::Switch(12), MIG_80),
+    model("A30",     "NVIDIA A30",            0x20b7, Some(24_576),  (8, 0),  NvLink::Pairs(4),   profiles::A30),
+    model("A100-40", "NVIDIA A100-SXM4-40GB", 0x20b0, Some(40_960),  (8, 0),  NvLink::Switch(12), profiles::A100_40),
+    model("A100-80", "NVIDIA A100-SXM4-80GB", 0x20b2, Some(81_920),  (8, 0),  NvLink::Switch(12), profiles::A100_80),
     model("L40S",    "NVIDIA L40S",           0x26b9, Some(46_068),  (8, 9),  NvLink::None,       &[]),
-    model("H100",    "NVIDIA H100 80GB HBM3", 0x2330, Some(81_559),  (9, 0),  NvLink::Switch(18), MIG_80),
-    model("H200",    "NVIDIA H200",           0x2335, Some(143_771), (9, 0),  NvLink::Switch(18), MIG_141),
-    model("B200",    "NVIDIA B200",           0x2901, Some(183_359), (10, 0), NvLink::Switch(18), MIG_180),
+    model("H100",    "NVIDIA H100 80GB HBM3", 0x2330, Some(81_559),  (9, 0),  NvLink::Switch(18), profiles::H100),
+    model("H200",    "NVIDIA H200",           0x2335, Some(143_771), (9, 0),  NvLink::Switch(18), profiles::H200),
+    model("B200",    "NVIDIA B200",           0x2901, Some(183_359), (10, 0), NvLink::Switch(18), profiles::B200),
     model("GB10",    "NVIDIA GB10",           0x2e12, None,          (12, 1), NvLink::None,       &[]),
 ];

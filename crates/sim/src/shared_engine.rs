@@ -1,4 +1,5 @@
-//! One GPU's [`Engine`], in a file that every process maps. Whoever looks brings it up to date.
+//! The [`Engine`] of a GPU or a MIG device, in a file that every process maps. Whoever looks brings
+//! it up to date.
 //!
 //! A process changes a copy of its own and then swaps that in, so one that is stopped or killed at
 //! any moment holds nobody up, as on a real GPU.
@@ -14,6 +15,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use crate::clients::Clients;
 use crate::engine::{Context, Engine, Run, Timing};
 use crate::ffi::{Mapping, uptime};
+use crate::machine::Place;
 use crate::timeline::{Average, SAMPLE_PERIOD, SAMPLES_KEPT};
 
 /// The clients whose rows are below this can run work.
@@ -42,25 +44,25 @@ pub struct SharedEngine {
     clients: Clients,
 }
 
-fn path(machine: &Path, gpu: u32) -> PathBuf {
-    machine.join(format!("engine-{gpu}"))
+fn path(machine: &Path, Place { gpu, device }: Place) -> PathBuf {
+    machine.join(device.map_or(format!("engine-{gpu}"), |device| format!("engine-{gpu}-{device}")))
 }
 
-pub(crate) fn create(machine: &Path, gpu: u32) -> io::Result<()> {
-    match File::create_new(path(machine, gpu)) {
+pub(crate) fn create(machine: &Path, place: Place) -> io::Result<()> {
+    match File::create_new(path(machine, place)) {
         Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         created => {
             let file = created?;
             file.set_len(8 * WORDS as u64)?;
             file.set_permissions(Permissions::from_mode(0o666))?;
-            SharedEngine::open(machine, gpu).map(|engine| engine.set_timing(Timing::default()))
+            SharedEngine::open(machine, place).map(|engine| engine.set_timing(Timing::default()))
         }
     }
 }
 
 impl SharedEngine {
-    pub fn open(machine: &Path, gpu: u32) -> io::Result<Self> {
-        let file = OpenOptions::new().read(true).write(true).open(path(machine, gpu))?;
+    pub fn open(machine: &Path, place: Place) -> io::Result<Self> {
+        let file = OpenOptions::new().read(true).write(true).open(path(machine, place))?;
         Ok(Self { mapping: Mapping::new(&file, WORDS)?, clients: Clients::of(machine)? })
     }
 
@@ -149,6 +151,13 @@ impl SharedEngine {
                     .for_each(|(number, busy, id)| self.add_sample(number, busy, id));
                 return Some((result, engine));
             }
+        }
+    }
+
+    /// Drops the work that the row's last owner may have left behind.
+    pub fn forget(&self, row: u64) {
+        if self.load().1.contexts.iter().any(|it| it.id == row + 1) {
+            self.update(row, |it| *it = Context { id: it.id, ..Context::default() });
         }
     }
 

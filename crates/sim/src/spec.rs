@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use crate::machine::Place;
+use crate::mig::{GpuInstance, arrange};
 use crate::models::{MODELS, Model};
 
 pub(crate) const MOST_GPUS: usize = 64;
@@ -17,15 +19,26 @@ pub struct Card {
     pub index: u32,
     pub model: &'static Model,
     pub numa_node: u32,
-    /// MIG mode is on when there are any.
-    pub mig_instances: Vec<&'static str>,
+    /// How the machine begins. [`crate::machine::Gpu::mig`] has how it is now.
+    pub mig_mode: bool,
+    pub mig_instances: Vec<GpuInstance>,
 }
 
 impl Card {
     /// The same for the same model at the same index, so that configs can name it.
     pub fn uuid(&self) -> String {
-        let seed = u128::from(self.model.pci_device) << 16 | u128::from(self.index);
-        format!("GPU-{}", format_uuid(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835)))
+        let bits = self.seed().wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
+        format!("GPU-{}", format_uuid(bits))
+    }
+
+    pub(crate) fn seed(&self) -> u128 {
+        u128::from(self.model.pci_device) << 16 | u128::from(self.index)
+    }
+
+    /// The whole GPU, and every MIG device that it could have.
+    pub fn places(&self) -> impl Iterator<Item = Place> + use<> {
+        let (gpu, devices) = (self.index, (0..self.model.mig_slices()).map(Some));
+        [None].into_iter().chain(devices).map(move |device| Place { gpu, device })
     }
 
     pub fn pci_bus(&self) -> u32 {
@@ -63,7 +76,7 @@ impl FromStr for Spec {
                         keys.join(", ")
                     )
                 })?;
-            let instances = layout.map_or(Ok(Vec::new()), |layout| mig_instances(model, layout))?;
+            let instances = layout.map(|layout| mig_instances(model, layout)).transpose()?;
             wanted.extend(std::iter::repeat_n((model, instances), count));
             if wanted.len() > MOST_GPUS {
                 return Err(format!("a machine has at most {MOST_GPUS} GPUs"));
@@ -71,11 +84,12 @@ impl FromStr for Spec {
         }
         // Larger machines have two sockets, with half the GPUs on each.
         let on_first_socket = wanted.len().div_ceil(2).max(2) as u32;
-        let cards = (0..).zip(wanted).map(|(index, (model, mig_instances))| Card {
+        let cards = (0..).zip(wanted).map(|(index, (model, instances))| Card {
             index,
             model,
             numa_node: u32::from(index >= on_first_socket),
-            mig_instances,
+            mig_mode: instances.is_some(),
+            mig_instances: instances.unwrap_or_default(),
         });
         Ok(Self { cards: cards.collect(), text: text.split_whitespace().collect() })
     }
@@ -95,32 +109,20 @@ fn counted(text: &str) -> Result<(usize, &str), String> {
     }
 }
 
-fn mig_instances(model: &Model, layout: &str) -> Result<Vec<&'static str>, String> {
+fn mig_instances(model: &Model, layout: &str) -> Result<Vec<GpuInstance>, String> {
     if model.mig_profiles.is_empty() {
         return Err(format!("the {} has no MIG", model.key));
     }
-    let mut instances = Vec::new();
-    for part in layout.split('/') {
+    let mut profiles = Vec::new();
+    for part in layout.split('/').filter(|_| !layout.trim().is_empty()) {
         let (count, name) = counted(part)?;
-        let (name, most) =
-            model.mig_profiles.iter().find(|(known, _)| *known == name).ok_or_else(|| {
-                let names: Vec<_> = model.mig_profiles.iter().map(|(name, _)| *name).collect();
-                format!(
-                    "the {} has no MIG profile {name:?}; it has {}",
-                    model.key,
-                    names.join(", ")
-                )
-            })?;
-        instances.extend(std::iter::repeat_n(*name, count));
-        let slices: u32 =
-            instances.iter().filter_map(|name| name.chars().next()?.to_digit(10)).sum();
-        if slices > model.mig_slices()
-            || instances.iter().filter(|it| *it == name).count() > *most as usize
-        {
-            return Err(format!("{layout:?} does not fit on one {}", model.key));
-        }
+        let profile = model.mig_profiles.iter().find(|it| it.name == name).ok_or_else(|| {
+            let names: Vec<_> = model.mig_profiles.iter().map(|it| it.name).collect();
+            format!("the {} has no MIG profile {name:?}; it has {}", model.key, names.join(", "))
+        })?;
+        profiles.extend(std::iter::repeat_n(profile, count));
     }
-    Ok(instances)
+    arrange(model, &profiles).ok_or_else(|| format!("{layout:?} does not fit on one {}", model.key))
 }
 
 #[cfg(test)]
@@ -139,6 +141,14 @@ mod tests {
     }
 
     #[test]
+    fn a_layout_is_placed_whatever_its_order_and_may_be_empty() {
+        let cards = "H100:3g.40gb/4x1g.10gb,H100:,H100".parse::<Spec>().unwrap().cards;
+        let placed: Vec<_> = cards[0].mig_instances.iter().map(|it| (it.start, it.id)).collect();
+        assert_eq!(placed, [(4, 2), (0, 7), (1, 8), (2, 9), (3, 10)]);
+        assert!(cards[1].mig_mode && cards[1].mig_instances.is_empty() && !cards[2].mig_mode);
+    }
+
+    #[test]
     fn a_bad_spec_names_its_cause() {
         let cases = [
             ("", "no model"),
@@ -148,6 +158,8 @@ mod tests {
             ("T4:1g.5gb", "no MIG"),
             ("H100:1g.5gb", "1g.10gb"),
             ("H100:4g.40gb/2x2g.20gb", "fit"),
+            ("H100:2x3g.40gb/1g.10gb", "fit"),
+            ("A30:1g.6gb+me/2g.12gb+me", "fit"),
         ];
         for (spec, cause) in cases {
             assert!(spec.parse::<Spec>().unwrap_err().contains(cause), "{spec}");

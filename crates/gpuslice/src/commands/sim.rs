@@ -98,7 +98,7 @@ fn build(folder: &Path, args: &Args) -> io::Result<()> {
         args.gpus
             .cards
             .iter()
-            .try_for_each(|card| machine.engine(card.index).map(|it| it.set_timing(timing)))?;
+            .try_for_each(|card| machine.each_engine(card.index, |it| it.set_timing(timing)))?;
     }
     let smi = folder.join("bin").join(super::sim_smi::NAME);
     if !smi.exists() {

@@ -1,10 +1,12 @@
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use gpuslice_core::hardware::MIB;
 use gpuslice_sim::FOLDER_VARIABLE;
 use gpuslice_sim::folder::Folder;
-use gpuslice_sim::machine::{Change, Gpu, Process};
+use gpuslice_sim::machine::{Change, Gpu, Machine, Place, Process};
+use serde_json::{Value, json};
 
 use crate::terminal::{say, say_json, table};
 
@@ -20,10 +22,19 @@ pub struct Args {
 /// GPUs are given by index.
 #[derive(clap::Subcommand)]
 enum Action {
-    /// List the GPUs and their processes
-    Show,
+    /// List the GPUs, their MIG devices and their processes
+    Show {
+        #[arg(short, long, default_value = "text", value_parser = ["text", "json"])]
+        output: String,
+    },
     /// Raise an XID
-    Xid { gpu: u32, xid: u64 },
+    Xid {
+        gpu: u32,
+        xid: u64,
+        /// Blame the MIG device with this index
+        #[arg(long, value_name = "N")]
+        instance: Option<u32>,
+    },
     /// Make a GPU fall off the bus
     Lose { gpu: u32 },
     /// Reset a GPU; like a real reset, fails while a process has NVML open
@@ -34,6 +45,9 @@ enum Action {
         /// A running process leaves the GPU when it ends; any other PID is made up
         pid: u32,
         memory_mib: u32,
+        /// Put it on the MIG device with this index
+        #[arg(long, value_name = "N")]
+        instance: Option<u32>,
         /// The share of the time in which it has work ready
         #[arg(long, value_name = "PERCENT", default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=100))]
         busy: u8,
@@ -48,6 +62,10 @@ enum Action {
     Record,
     /// Take a process off every GPU
     Exit { pid: u32 },
+    /// Keep the next change of MIG mode pending until a reset or a reboot
+    NeedReset { gpu: u32 },
+    /// Let so many calls create or destroy MIG instances, and kill the next caller
+    FailAfter { calls: u32 },
     /// Make every driver call block
     Hang,
     /// Let driver calls return again
@@ -64,34 +82,37 @@ pub fn run(Args { dir, action }: Args) -> Result<()> {
     let mut folder = Folder::open(&dir)
         .with_context(|| format!("no simulated machine is in {}", dir.display()))?;
     let change = match action {
-        Action::Show => {
+        Action::Show { output } => {
             folder.see_clients()?;
-            return Ok(say(&table(
-                ["GPU", "UUID", "MODEL", "STATE", "PROCESSES"],
-                folder.machine()?.gpus.iter().map(row),
-            ))?);
+            let machine = folder.machine()?;
+            let heads = ["GPU", "UUID", "MODEL", "STATE", "PROCESSES"];
+            return Ok(match output.as_str() {
+                "json" => say_json(&describe(machine)),
+                _ => say(&table(heads, machine.gpus.iter().flat_map(rows))),
+            }?);
         }
-        Action::Xid { gpu, xid } => Change::Xid { gpu, xid },
+        Action::Xid { gpu, xid, instance: None } => Change::Xid { gpu, xid },
+        Action::Xid { gpu, xid, instance: Some(index) } => {
+            let named = folder.machine()?.gpus.get(gpu as usize);
+            let named = named.with_context(|| format!("there is no GPU {gpu}"))?;
+            let device = named.mig_device(index).map_err(anyhow::Error::msg)?;
+            Change::MigXid { gpu, xid, instance: device.parent.id, compute_instance: device.id }
+        }
+        Action::NeedReset { gpu } => Change::NeedReset { gpu },
+        Action::FailAfter { calls } => Change::FailAfter { calls: Some(calls) },
         Action::Lose { gpu } => Change::Lose { gpu },
         Action::Reset { gpu } => Change::Reset { gpu },
-        Action::Process { gpu, pid, memory_mib, busy, graphics, cgroup } => {
+        Action::Process { gpu, pid, memory_mib, instance, busy, graphics, cgroup } => {
             let process =
                 Process { memory_bytes: u64::from(memory_mib) * MIB, busy_percent: busy, graphics };
-            return Ok(folder.run(gpu, pid, process, cgroup.as_deref())?);
-        }
-        Action::Record => {
-            let now = gpuslice_sim::now();
-            let mut seconds: Vec<_> =
-                folder.machine()?.gpus.iter().map(|gpu| gpu.timeline.record(now)).collect();
-            let mut slices = Vec::new();
-            for (gpu, seconds) in (0..).zip(&mut seconds) {
-                seconds.extend(folder.engine(gpu)?.record());
-                slices.push(folder.engine(gpu)?.timing().slice as f64 / 1e9);
-            }
-            return Ok(say_json(
-                &serde_json::json!({"unix_seconds": now as f64 / 1e6, "gpu_seconds": seconds, "slice_seconds": slices}),
+            return Ok(folder.run_at(
+                Place { gpu, device: instance },
+                pid,
+                process,
+                cgroup.as_deref(),
             )?);
         }
+        Action::Record => return Ok(say_json(&record(&mut folder)?)?),
         Action::Exit { pid } => Change::Exit { pid },
         Action::Hang => Change::Hang,
         Action::Unhang => Change::Unhang,
@@ -101,17 +122,65 @@ pub fn run(Args { dir, action }: Args) -> Result<()> {
     Ok(folder.change(change)?)
 }
 
-fn row(Gpu { card, lost, processes, clients, .. }: &Gpu) -> [String; 5] {
-    let placed = processes.iter().map(|(pid, it)| (*pid, it.memory_bytes));
-    let clients = clients.iter().filter_map(|it| Some((it.pid?, it.memory_bytes)));
-    let processes: Vec<_> =
-        placed.chain(clients).map(|(pid, bytes)| format!("{pid} ({} MiB)", bytes / MIB)).collect();
-    let state = if *lost { "lost" } else { "ok" };
-    [
+fn record(folder: &mut Folder) -> Result<Value> {
+    let (now, mut seconds, mut slices) = (gpuslice_sim::now(), Vec::new(), Vec::new());
+    for gpu in folder.machine()?.gpus.clone() {
+        let mut sums = BTreeMap::<u32, f64>::new();
+        let mut add = |(pid, seconds)| *sums.entry(pid).or_default() += seconds;
+        gpu.record(now).for_each(&mut add);
+        folder.each_engine(gpu.card.index, |it| it.record().into_iter().for_each(&mut add))?;
+        seconds.push(sums);
+        slices.push(folder.engine(gpu.card.index)?.timing().slice as f64 / 1e9);
+    }
+    Ok(json!({"unix_seconds": now as f64 / 1e6, "gpu_seconds": seconds, "slice_seconds": slices}))
+}
+
+fn describe(machine: &Machine) -> Value {
+    let gpus = machine.gpus.iter().map(|Gpu { card, mig, compute_mode, .. }| {
+        let instances = mig.devices.iter().map(|it| {
+            json!({"uuid": it.uuid(card), "profile": it.profile_name(), "start": it.parent.start})
+        });
+        json!({
+            "uuid": card.uuid(),
+            "mig_mode": mig.enabled,
+            "compute_mode": compute_mode.name(),
+            "instances": instances.collect::<Vec<_>>(),
+        })
+    });
+    json!({"gpus": gpus.collect::<Vec<_>>(), "mig_changes": machine.mig_changes})
+}
+
+/// The GPU, its MIG devices, and the GPU instances that have none.
+fn rows(gpu: &Gpu) -> Vec<[String; 5]> {
+    let Gpu { card, mig, .. } = gpu;
+    let processes = |device| {
+        let users = gpu.users().filter(|it| it.device == device);
+        let listed =
+            users.filter_map(|it| Some(format!("{} ({} MiB)", it.pid?, it.memory_bytes / MIB)));
+        listed.collect::<Vec<_>>().join(", ")
+    };
+    let state = match (gpu.lost, mig.enabled, mig.pending) {
+        (true, ..) => "lost",
+        (_, false, false) => "ok",
+        (_, false, true) => "MIG pending",
+        (_, true, true) => "MIG",
+        (_, true, false) => "MIG, off pending",
+    };
+    let whole = [
         card.index.to_string(),
         card.uuid(),
         card.model.product.into(),
         state.into(),
-        processes.join(", "),
-    ]
+        processes(None),
+    ];
+    let devices = mig.devices.iter().map(|it| {
+        let (name, place) =
+            (format!("{}:{}", card.index, it.index), format!("at {}", it.parent.start));
+        [name, it.uuid(card), it.profile_name(), place, processes(Some(it.index))]
+    });
+    let bare = mig.instances.iter().filter(|it| mig.devices_of(it.id).next().is_none()).map(|it| {
+        let (name, place) = (format!("{}:-", card.index), format!("at {}", it.start));
+        [name, "no compute instance".into(), it.profile.name.into(), place, String::new()]
+    });
+    [whole].into_iter().chain(devices).chain(bare).collect()
 }

@@ -60,3 +60,37 @@ fn the_demo_admits_more_pods_than_gpus_and_says_that_it_is_simulated() {
         "{output}"
     );
 }
+
+#[test]
+fn mig_is_configured_through_nvml_and_a_crash_leaves_what_was_done() {
+    let folder = tempfile::tempdir().unwrap();
+    let on_machine = |words: &str| {
+        let mut command = gpuslice(&format!("sim --gpus A100-40 --dir machine -- {words}"));
+        command.current_dir(&folder).env("GPUSLICE", BINARY);
+        command
+    };
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/product/simulator_mig.c");
+    outcome(on_machine("cc -o steps").args([source, "machine/lib/libnvidia-ml.so.1"])).unwrap();
+    let steps = on_machine("./steps").output().unwrap();
+    assert_eq!(steps.status.signal(), Some(9), "{}", String::from_utf8_lossy(&steps.stderr));
+
+    let simctl = |words: &str| {
+        outcome(gpuslice(&format!("simctl --dir machine {words}")).current_dir(&folder)).unwrap()
+    };
+    let show = || serde_json::from_str::<serde_json::Value>(&simctl("show -o json")).unwrap();
+    let crashed = show();
+    assert_eq!(crashed["gpus"][0]["instances"][0]["profile"], "3g.20gb");
+    assert_eq!(crashed["gpus"][0]["compute_mode"], "exclusive-process");
+    assert_eq!(crashed["mig_changes"], 9);
+    let root = folder.path().join("machine");
+    let minors = std::fs::read_to_string(root.join("proc/driver/nvidia-caps/mig-minors")).unwrap();
+    assert!(
+        minors.contains("\ngpu0/gi1/ci0/access 13\n") && minors.contains("\ngpu1/gi0/access 138\n")
+    );
+    assert!(root.join("dev/nvidia-caps/nvidia-cap13").exists());
+
+    simctl("reboot");
+    let gpu = &show()["gpus"][0];
+    assert!(gpu["mig_mode"] == false && gpu["compute_mode"] == "default", "{gpu}");
+    assert_eq!(gpu["instances"], serde_json::json!([]));
+}
