@@ -6,18 +6,17 @@ mod doctor;
 mod fleet;
 mod gpu_check;
 mod scenes;
+mod stand_ins;
 mod terminal;
 mod top;
 mod workstation;
 
 use std::io;
-use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
 use commands::{
-    agent, bench, check_gpu, clear_fault, demo, driver, plan, run, schema, sim, sim_smi, simctl,
-    workload,
+    agent, bench, check_gpu, clear_fault, demo, driver, plan, run, schema, sim, simctl, workload,
 };
 
 /// Share NVIDIA GPUs among Kubernetes pods.
@@ -57,8 +56,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with(sim_smi::NAME)) {
-        return sim_smi::run();
+    if let Some(stand_in) = stand_ins::called() {
+        return stand_in();
     }
     let succeeded = |()| ExitCode::SUCCESS;
     let outcome = match Command::parse() {

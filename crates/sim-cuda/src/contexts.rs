@@ -2,6 +2,10 @@
 
 use std::cell::RefCell;
 
+use gpuslice_sim::machine::{Kind, User};
+use gpuslice_sim::mig::ComputeMode;
+use gpuslice_sim::mps::MOST_CLIENTS;
+
 use crate::abi::{Answer, Error, Handle, MIB, Ordinal, PAGE, round_up};
 use crate::driver::Driver;
 
@@ -42,10 +46,40 @@ impl Driver {
         Ok(self.context(top())?.device)
     }
 
+    /// Whether the compute mode, and MPS, allow one more context.
+    fn admit(&mut self, ordinal: Ordinal) -> Answer {
+        let (is_client, has_one) =
+            (self.mps.is_some(), self.contexts.values().any(|it| it.device == ordinal));
+        let (gpu, device) = self.gpu(ordinal)?;
+        let others = || gpu.users().filter(|it| it.pid != Some(std::process::id()));
+        let is_rival = |it: User| {
+            it.device == device.map(|it| it.index)
+                && (it.kind == Kind::Compute || it.kind == Kind::Mps && !is_client)
+        };
+        match device.map_or(gpu.compute_mode, |it| it.compute_mode) {
+            ComputeMode::Prohibited => Err(Error::DeviceUnavailable),
+            ComputeMode::ExclusiveProcess if has_one && !is_client || others().any(is_rival) => {
+                Err(Error::DeviceUnavailable)
+            }
+            _ if is_client
+                && others().filter(|it| it.kind == Kind::Mps).count() >= MOST_CLIENTS =>
+            {
+                Err(Error::MpsMaxClients)
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn open_context(&mut self, handle: Handle, device: Ordinal) -> Answer<Handle> {
-        let (multiprocessors, threads) = self.device(device)?.card.model.multiprocessors();
+        let seen = self.device(device)?;
+        let (multiprocessors, threads) =
+            (seen.multiprocessors(), seen.target.card.model.multiprocessors().1);
         let own_bytes = round_up(30 * MIB + 1800 * u64::from(multiprocessors * threads), PAGE)?;
-        self.take(device, own_bytes)?;
+        // Under one lock, so that of two first contexts in exclusive mode only one is let in.
+        let clients = self.clients;
+        let admitted = clients
+            .exclusively(|| Ok(self.admit(device).and_then(|()| self.take(device, own_bytes))));
+        admitted.map_err(|_| Error::Unknown)??;
         self.contexts.insert(handle, Context { device, own_bytes, heap_bytes: 0, small_bytes: 0 });
         Ok(handle)
     }

@@ -1,22 +1,29 @@
-//! The GPUs that this process sees, and the memory that it takes from them.
+//! The GPUs and MIG devices that this process sees, and the memory that it takes from them.
 
 use std::io;
 use std::path::Path;
 
 use gpuslice_sim::engine::Context;
-use gpuslice_sim::machine::{Machine, Place};
+use gpuslice_sim::machine::{Gpu, Machine, Place};
+use gpuslice_sim::mig;
 use gpuslice_sim::models::Model;
+use gpuslice_sim::mps::Terms;
 use gpuslice_sim::shared_engine::SharedEngine;
-use gpuslice_sim::spec::Card;
+use gpuslice_sim::visibility::{Target, enumerated, environment, granted};
 
 use crate::abi::{Answer, Error, Handle, MIB, Ordinal};
 use crate::driver::Driver;
 
 /// For a GPU that shares the system's memory.
 const SYSTEM_MEMORY: u64 = 122_880 * MIB;
+const COMPUTE_MODE: u32 = 20;
+const MPS_ENABLED: u32 = 133;
 
 pub struct Device {
-    pub card: Card,
+    pub target: Target,
+    /// What MPS allows.
+    limit_bytes: Option<u64>,
+    thread_percent: f64,
     pub engine: SharedEngine,
     held_bytes: u64,
     pub primary: Option<Handle>,
@@ -26,31 +33,40 @@ pub struct Device {
     pub graph_cache_bytes: u64,
 }
 
-/// `NVIDIA_VISIBLE_DEVICES` is applied as the container runtime would, and then CUDA's own list.
-pub fn visible(machine: &Machine, folder: &Path, row: u64) -> io::Result<Vec<Device>> {
+/// An MPS client sees only what the daemon sees too, and its own ordinals count among those.
+pub fn visible(
+    machine: &Machine,
+    folder: &Path,
+    row: u64,
+    terms: Option<Terms>,
+) -> io::Result<Vec<Device>> {
     // The row's last owner may have left work behind.
-    for gpu in &machine.gpus {
-        SharedEngine::open(folder, Place { gpu: gpu.card.index, device: None })?
-            .update(row, |it| *it = Context { id: it.id, ..Context::default() });
-    }
-    let mut cards: Vec<&Card> = machine.gpus.iter().map(|gpu| &gpu.card).collect();
-    for variable in ["NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] {
-        let Some(list) = std::env::var(variable).ok().filter(|list| list != "all") else {
-            continue;
-        };
-        let find = |name: &str| match name.parse::<usize>() {
-            Ok(position) => cards.get(position).copied(),
-            Err(_) => {
-                cards.iter().copied().find(|it| name.len() > 4 && it.uuid().starts_with(name))
+    for place in machine.gpus.iter().flat_map(|gpu| gpu.card.places()) {
+        let engine = SharedEngine::open(folder, place)?;
+        match place {
+            Place { device: None, .. } => {
+                _ = engine.update(row, |it| *it = Context { id: it.id, ..Context::default() })
             }
-        };
-        // The list ends at its first unknown name.
-        cards = list.split(',').map_while(|name| find(name.trim())).collect();
+            _ => engine.forget(row),
+        }
     }
-    let device = |card: &Card| {
+    let variables = environment();
+    let mut targets = granted(machine, &variables);
+    let served = |terms: &Terms, target: &Target| {
+        terms.devices.iter().find(|(uuid, _)| *uuid == target.uuid()).cloned()
+    };
+    targets.retain(|it| terms.as_ref().is_none_or(|terms| served(terms, it).is_some()));
+    let targets = enumerated(targets, &variables);
+    let terms = terms.map(|terms| {
+        let devices = targets.iter().filter_map(|it| served(&terms, it)).collect();
+        Terms { devices, ..terms }.lowered(&variables)
+    });
+    let device = |target: Target| {
         Ok(Device {
-            engine: SharedEngine::open(folder, Place { gpu: card.index, device: None })?,
-            card: card.clone(),
+            engine: SharedEngine::open(folder, target.place())?,
+            limit_bytes: terms.as_ref().and_then(|terms| served(terms, &target)?.1),
+            thread_percent: terms.as_ref().map_or(100.0, |it| it.thread_percent),
+            target,
             held_bytes: 0,
             primary: None,
             retained: 0,
@@ -59,29 +75,50 @@ pub fn visible(machine: &Machine, folder: &Path, row: u64) -> io::Result<Vec<Dev
             graph_cache_bytes: 0,
         })
     };
-    cards.into_iter().map(device).collect()
+    targets.into_iter().map(device).collect()
 }
 
 impl Device {
+    pub fn name(&self) -> String {
+        let Target { card, mig } = &self.target;
+        mig.map_or(card.model.product.into(), |it| it.product(card))
+    }
+
     pub fn total_bytes(&self) -> u64 {
-        self.card.model.memory_bytes().map_or(SYSTEM_MEMORY, |total| total - Model::RESERVED_BYTES)
+        match (self.target.mig, self.target.card.model.memory_bytes()) {
+            (Some(mig), _) => mig.parent.profile.memory_bytes(),
+            (None, total) => total.map_or(SYSTEM_MEMORY, |total| total - Model::RESERVED_BYTES),
+        }
     }
 
     pub fn uuid(&self) -> [u8; 16] {
-        let digits = self.card.uuid().replace("GPU", "").replace('-', "");
-        u128::from_str_radix(&digits, 16).unwrap_or(0).to_be_bytes()
+        uuid_bytes(&self.target.uuid())
+    }
+
+    /// Of the whole GPU, even for a MIG device.
+    pub fn gpu_uuid(&self) -> [u8; 16] {
+        uuid_bytes(&self.target.card.uuid())
+    }
+
+    /// Those that this process may use. MPS gives them out in pairs.
+    pub fn multiprocessors(&self) -> u32 {
+        let model = self.target.card.model;
+        let of_mig = |it: mig::Device| mig::multiprocessors(model, it.parent.profile, it.slices);
+        let all = self.target.mig.map_or(model.multiprocessors().0, of_mig);
+        2 * ((f64::from(all) * self.thread_percent / 200.0) as u32).max(1)
     }
 
     /// Those that are not modelled are 0.
-    pub fn attribute(&self, which: u32) -> Answer<u32> {
-        let (major, minor) = self.card.model.compute_capability;
+    fn attribute(&self, which: u32) -> Answer<u32> {
+        let card = &self.target.card;
+        let (major, minor) = card.model.compute_capability;
         Ok(match which {
             0 => return Err(Error::InvalidValue),
             1 => 1024,
             10 => 32,
-            16 => self.card.model.multiprocessors().0,
-            33 => self.card.pci_bus(),
-            39 => self.card.model.multiprocessors().1,
+            16 => self.multiprocessors(),
+            33 => card.pci_bus(),
+            39 => card.model.multiprocessors().1,
             75 => major,
             76 => minor,
             // Unified addressing, managed memory, virtual memory management and pools.
@@ -91,18 +128,49 @@ impl Device {
     }
 }
 
+fn uuid_bytes(uuid: &str) -> [u8; 16] {
+    let digits: String = uuid.split('-').skip(1).collect();
+    u128::from_str_radix(&digits, 16).unwrap_or(0).to_be_bytes()
+}
+
 impl Driver {
     pub fn device(&mut self, ordinal: Ordinal) -> Answer<&mut Device> {
         let position = usize::try_from(ordinal).map_err(|_| Error::InvalidDevice)?;
         self.devices.get_mut(position).ok_or(Error::InvalidDevice)
     }
 
-    pub fn free_bytes(&mut self, ordinal: Ordinal) -> Answer<u64> {
-        let device = self.device(ordinal)?;
-        let (index, total) = (device.card.index as usize, device.total_bytes());
+    /// The GPU and the MIG device as they are now. They may have been reconfigured since `cuInit`.
+    pub fn gpu(&mut self, ordinal: Ordinal) -> Answer<(&Gpu, Option<mig::Device>)> {
+        let target = &self.device(ordinal)?.target;
+        let (index, known) = (target.card.index as usize, target.mig);
         let machine = self.folder.see_clients().and_then(|()| self.folder.machine());
         let gpu = machine.ok().and_then(|it| it.gpus.get(index)).filter(|gpu| !gpu.lost);
-        Ok(total.saturating_sub(gpu.ok_or(Error::Unknown)?.used_bytes(None)))
+        let gpu = gpu.ok_or(Error::Unknown)?;
+        let shape = |it: mig::Device| (it.parent, it.slices, it.start);
+        let now = known
+            .and_then(|known| gpu.mig.device(known.index).filter(|it| shape(*it) == shape(known)));
+        match gpu.mig.enabled == known.is_some() && now.is_some() == known.is_some() {
+            true => Ok((gpu, now)),
+            false => Err(Error::DeviceUnavailable),
+        }
+    }
+
+    pub fn attribute(&mut self, ordinal: Ordinal, which: u32) -> Answer<u32> {
+        match which {
+            COMPUTE_MODE => self
+                .gpu(ordinal)
+                .map(|(gpu, mig)| mig.map_or(gpu.compute_mode, |it| it.compute_mode).number()),
+            MPS_ENABLED => self.device(ordinal).map(drop).map(|()| self.mps.is_some().into()),
+            _ => self.device(ordinal)?.attribute(which),
+        }
+    }
+
+    pub fn free_bytes(&mut self, ordinal: Ordinal) -> Answer<u64> {
+        let device = self.device(ordinal)?;
+        let allowed = device.limit_bytes.unwrap_or(u64::MAX).saturating_sub(device.held_bytes);
+        let total = device.total_bytes();
+        let (gpu, mig) = self.gpu(ordinal)?;
+        Ok(total.saturating_sub(gpu.used_bytes(mig)).min(allowed))
     }
 
     /// Like the driver, gives up this process's caches before it gives up.
@@ -129,10 +197,11 @@ impl Driver {
     }
 
     fn hold(&mut self, ordinal: Ordinal, change: impl FnOnce(u64) -> u64) -> Answer {
+        let is_client = self.mps.is_some();
         let (clients, row, device) = (self.clients, self.row, self.device(ordinal)?);
         device.held_bytes = change(device.held_bytes);
         clients
-            .set(row, Place { gpu: device.card.index, device: None }, device.held_bytes, false)
+            .set(row, device.target.place(), device.held_bytes, is_client)
             .map_err(|_| Error::Unknown)
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
@@ -9,6 +11,8 @@ use std::sync::{Mutex, PoisonError};
 use gpuslice_sim::FOLDER_VARIABLE;
 use gpuslice_sim::clients::Clients;
 use gpuslice_sim::folder::Folder;
+use gpuslice_sim::mps::{Terms, pipe_folder};
+use gpuslice_sim::visibility::environment;
 
 use crate::abi::{Answer, Error, Handle, PAGE, round_up};
 use crate::contexts::Context;
@@ -16,6 +20,7 @@ use crate::devices::{self, Device};
 use crate::events::Event;
 use crate::graphs::{Executable, Node};
 use crate::memory::Block;
+use crate::mps;
 use crate::pools::Pool;
 use crate::streams::Stream;
 use crate::vmm::{Backing, Mapping};
@@ -28,6 +33,8 @@ pub struct Driver {
     pub folder: Folder,
     pub clients: Clients,
     pub row: u64,
+    /// The connection that makes it an MPS client.
+    pub mps: Option<UnixStream>,
     /// By ordinal.
     pub devices: Vec<Device>,
     pub contexts: BTreeMap<Handle, Context>,
@@ -58,7 +65,9 @@ pub fn init(flags: u32) -> Answer {
     }
     let mut driver = DRIVER.lock().unwrap_or_else(PoisonError::into_inner);
     if driver.is_none() {
-        *driver = Driver::open().ok().filter(|it| !it.devices.is_empty());
+        let path = PathBuf::from(std::env::var_os(FOLDER_VARIABLE).ok_or(Error::NoDevice)?);
+        let mps = mps::join(&pipe_folder(&path, &environment()))?;
+        *driver = Driver::open(&path, mps).ok().filter(|it| !it.devices.is_empty());
         driver.as_ref().ok_or(Error::NoDevice)?;
         OWNER.store(std::process::id(), Relaxed);
     }
@@ -74,14 +83,15 @@ pub fn with<T>(call: impl FnOnce(&mut Driver) -> Answer<T>) -> Answer<T> {
 }
 
 impl Driver {
-    fn open() -> std::io::Result<Self> {
-        let path = std::env::var_os(FOLDER_VARIABLE).ok_or(std::io::ErrorKind::NotFound)?;
-        let mut folder = Folder::open(path.as_ref())?;
-        let clients = Clients::of(path.as_ref())?;
+    fn open(path: &Path, mps: Option<(UnixStream, Terms)>) -> std::io::Result<Self> {
+        let (mps, terms) = mps.unzip();
+        let mut folder = Folder::open(path)?;
+        let clients = Clients::of(path)?;
         let row = clients.join()?;
         Ok(Self {
             _hold: folder.hold_driver()?,
-            devices: devices::visible(folder.machine()?, path.as_ref(), row)?,
+            devices: devices::visible(folder.machine()?, path, row, terms)?,
+            mps,
             row,
             folder,
             clients,

@@ -13,6 +13,7 @@ mod events;
 mod ffi;
 mod graphs;
 mod memory;
+mod mps;
 mod pools;
 mod streams;
 mod vmm;

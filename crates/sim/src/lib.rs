@@ -10,11 +10,13 @@ pub mod folder;
 pub mod machine;
 pub mod mig;
 pub mod models;
+pub mod mps;
 mod proc_entry;
 pub mod profiles;
 pub mod shared_engine;
 pub mod spec;
 pub mod timeline;
+pub mod visibility;
 
 pub use ffi::{die, sleep_until};
 

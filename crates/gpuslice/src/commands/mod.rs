@@ -9,7 +9,6 @@ pub mod plan;
 pub mod run;
 pub mod schema;
 pub mod sim;
-pub mod sim_smi;
 pub mod simctl;
 pub mod top;
 pub mod workload;

@@ -100,11 +100,13 @@ fn build(folder: &Path, args: &Args) -> io::Result<()> {
             .iter()
             .try_for_each(|card| machine.each_engine(card.index, |it| it.set_timing(timing)))?;
     }
-    let smi = folder.join("bin").join(super::sim_smi::NAME);
-    if !smi.exists() {
-        fs::create_dir_all(folder.join("bin"))?;
-        _ = fs::remove_file(&smi);
-        _ = std::os::unix::fs::symlink(env::current_exe()?, smi);
+    for (name, _) in crate::stand_ins::PROGRAMS {
+        let link = folder.join("bin").join(name);
+        if !link.exists() {
+            fs::create_dir_all(folder.join("bin"))?;
+            _ = fs::remove_file(&link);
+            _ = std::os::unix::fs::symlink(env::current_exe()?, link);
+        }
     }
     LIBRARIES.iter().try_for_each(|(name, content)| install(&folder.join("lib"), name, content))
 }

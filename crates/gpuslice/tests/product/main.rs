@@ -9,6 +9,7 @@ mod limits;
 mod plan;
 mod rig;
 mod simulator;
+mod stand_ins;
 mod standalone;
 mod turns;
 mod usage;

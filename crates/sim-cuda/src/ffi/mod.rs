@@ -67,14 +67,15 @@ export! {
     [cuDeviceGetCount 2000] (count: Out<i32>) { put(count, || with(|it| Ok(it.devices.len() as i32))) }
     [cuDeviceGet 2000] (out: Out<Ordinal>, device: Ordinal) { put(out, || with(|it| it.device(device).map(|_| device))) }
     [cuDeviceGetName 2000] (name: *mut u8, capacity: i32, device: Ordinal) {
-        let (product, room) = (with(|it| Ok(it.device(device)?.card.model.product))?, given(usize::try_from(capacity - 1).ok())?);
+        let (product, room) = (with(|it| Ok(it.device(device)?.name()))?, given(usize::try_from(capacity - 1).ok())?);
         fill(name, room + 1, format!("{product:.room$}\0").as_bytes()).map(drop)
     }
-    [cuDeviceGetUuid 9020, cuDeviceGetUuid_v2 11040] (uuid: Out<[u8; 16]>, device: Ordinal) {
+    [cuDeviceGetUuid 9020] (uuid: Out<[u8; 16]>, device: Ordinal) { put(uuid, || with(|it| Ok(it.device(device)?.gpu_uuid()))) }
+    [cuDeviceGetUuid_v2 11040] (uuid: Out<[u8; 16]>, device: Ordinal) {
         put(uuid, || with(|it| Ok(it.device(device)?.uuid())))
     }
     [cuDeviceTotalMem_v2 3020] (bytes: Out<u64>, device: Ordinal) { put(bytes, || with(|it| Ok(it.device(device)?.total_bytes()))) }
-    [cuDeviceGetAttribute 2000] (value: Out<u32>, which: u32, device: Ordinal) { put(value, || with(|it| it.device(device)?.attribute(which))) }
+    [cuDeviceGetAttribute 2000] (value: Out<u32>, which: u32, device: Ordinal) { put(value, || with(|it| it.attribute(device, which))) }
 
     [cuDevicePrimaryCtxRetain 7000] (out: Out<Handle>, device: Ordinal) { put(out, || with(|it| it.retain_primary(device))) }
     [cuDevicePrimaryCtxRelease 7000, cuDevicePrimaryCtxRelease_v2 11000] (device: Ordinal) { with(|it| it.release_primary(device)) }

@@ -1,14 +1,11 @@
-//! What the binary does when it is called `nvidia-smi`, as it is on a simulated machine.
+//! `nvidia-smi compute-policy`.
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use gpuslice_sim::FOLDER_VARIABLE;
 use gpuslice_sim::folder::Folder;
 
 use crate::terminal::say;
-
-pub const NAME: &str = "nvidia-smi";
 
 /// Like the real one, it writes its complaints to standard output.
 pub fn run() -> ExitCode {
@@ -27,11 +24,10 @@ fn set_time_slice(arguments: &str) -> Result<String> {
     };
     let setting: u8 = setting.parse().context("The time slice is a number")?;
     ensure!(setting <= 3, "The time slice is from 0 to 3");
-    let mut folder =
-        Folder::open(std::env::var_os(FOLDER_VARIABLE).context("No devices were found")?.as_ref())?;
+    let mut folder = Folder::open(&super::machine_folder()?)?;
     let mut gpus = folder.machine()?.gpus.iter().filter(|it| !it.lost).map(|it| &it.card);
     let card = gpus.find(|it| it.uuid() == gpu || gpu.parse() == Ok(it.index));
     let index = card.context("No devices were found")?.index;
-    folder.engine(index)?.set_slice_setting(setting);
+    folder.each_engine(index, |it| it.set_slice_setting(setting))?;
     Ok(format!("Set the time slice of GPU {index} to {setting}"))
 }

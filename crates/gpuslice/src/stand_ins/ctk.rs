@@ -1,0 +1,129 @@
+//! `nvidia-ctk cdi generate`.
+
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use gpuslice_sim::folder::Folder;
+use gpuslice_sim::visibility::Target;
+
+use super::cdi::{self, Naming, check_name};
+use crate::terminal::complain;
+
+const HOOKS: [&str; 7] = [
+    "all",
+    "chmod",
+    "create-symlinks",
+    "disable-device-node-modification",
+    "enable-cuda-compat",
+    "update-application-profile",
+    "update-ldcache",
+];
+const FEATURES: [&str; 6] = [
+    "disable-ipc-discoverer",
+    "disable-multiple-csv-devices",
+    "disable-nvsandboxutils",
+    "enable-coherent-annotations",
+    "enable-explicit-driver-libraries",
+    "no-additional-gids-for-device-nodes",
+];
+
+/// The simulator's stand-in for the NVIDIA Container Toolkit's command.
+#[derive(Parser)]
+#[command(name = "nvidia-ctk", args_override_self = true)]
+enum Command {
+    #[command(subcommand)]
+    Cdi(Cdi),
+}
+
+#[derive(clap::Subcommand)]
+enum Cdi {
+    /// Write a CDI spec for the simulated machine
+    Generate(Generate),
+}
+
+#[derive(clap::Args)]
+struct Generate {
+    #[arg(long, default_value = "")]
+    output: String,
+    #[arg(long, default_value = "yaml", ignore_case = true, value_parser = ["json", "yaml"])]
+    format: String,
+    #[arg(long, alias = "discovery-mode", default_value = "auto", ignore_case = true)]
+    #[arg(value_parser = ["auto", "nvml", "gds", "gdrcopy", "mofed"])]
+    mode: String,
+    #[arg(long, value_delimiter = ',', default_value = "index,uuid")]
+    device_name_strategy: Vec<Naming>,
+    #[arg(long, alias = "cdi-vendor", default_value = "nvidia.com", value_parser = check_name)]
+    vendor: String,
+    #[arg(long, alias = "cdi-class", default_value = "gpu", value_parser = check_name)]
+    class: String,
+    // The rest are checked and change nothing: the spec has no hooks, and its paths are the machine's.
+    #[arg(long)]
+    driver_root: Option<String>,
+    #[arg(long)]
+    dev_root: Option<String>,
+    #[arg(long, alias = "nvidia-ctk-path")]
+    nvidia_cdi_hook_path: Option<String>,
+    #[arg(long, alias = "disable-hooks", value_delimiter = ',', value_parser = HOOKS)]
+    disable_hook: Vec<String>,
+    #[arg(long, alias = "feature-flags", value_delimiter = ',', value_parser = FEATURES)]
+    feature_flag: Vec<String>,
+}
+
+pub fn run() -> ExitCode {
+    let outcome = match Command::try_parse() {
+        Ok(Command::Cdi(Cdi::Generate(args))) => generate(&args),
+        Err(help) if !help.use_stderr() => help.print().map_err(Into::into),
+        Err(refusal) => Err(refusal.into()),
+    };
+    outcome
+        .inspect_err(|error| complain(&format!("{error:#}")))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn generate(args: &Generate) -> Result<()> {
+    let kind = format!("{}/{}", args.vendor, args.class);
+    let spec = match args.mode.to_lowercase().as_str() {
+        "auto" | "nvml" => {
+            let machine = super::machine_folder()?;
+            let targets = targets(&machine).context("failed to generate CDI spec")?;
+            cdi::of_gpus(&kind, &machine, &targets, &args.device_name_strategy)
+        }
+        feature => cdi::of_feature(&kind, feature),
+    };
+    // As with the real one, a file's extension has the last word, and one is added if it has none.
+    let format = args.format.to_lowercase();
+    let (format, path) = match Path::new(&args.output).extension().and_then(|it| it.to_str()) {
+        Some(known @ ("json" | "yaml")) => (known, PathBuf::from(&args.output)),
+        _ => (format.as_str(), format!("{}.{format}", args.output).into()),
+    };
+    // JSON is YAML too. The marker makes a reader fail that did not ask for JSON but expects it.
+    let text = if format == "json" { spec.to_string() } else { format!("---\n{spec:#}\n") };
+    match args.output.as_str() {
+        "" => Ok(io::stdout().write_all(text.as_bytes())?),
+        _ => save(&path, &text).context("failed to write spec"),
+    }
+}
+
+fn targets(machine: &Path) -> Result<Vec<Target>> {
+    let mut folder = Folder::open(machine).context("failed to initialize NVML")?;
+    let machine = folder.machine()?;
+    ensure!(machine.gpus.iter().all(|gpu| !gpu.lost), "error getting a device handle: GPU is lost");
+    let targets = Target::all(machine);
+    ensure!(!targets.is_empty(), "invalid spec, no devices");
+    Ok(targets)
+}
+
+/// A runtime that watches the folder never sees half a spec.
+fn save(path: &Path, text: &str) -> Result<()> {
+    let path = std::path::absolute(path)?;
+    let folder = path.parent().context("the path has no folder")?;
+    fs::create_dir_all(folder)?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(text.as_bytes())?;
+    Ok(draft.persist(&path)?.set_permissions(Permissions::from_mode(0o644))?)
+}

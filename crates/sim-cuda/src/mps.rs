@@ -1,0 +1,24 @@
+//! Becoming a client of the MPS daemon.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use gpuslice_sim::mps::{JOIN, SOCKET, Terms};
+
+use crate::abi::{Answer, Error};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// With no daemon there, a process runs without MPS and is not told.
+pub fn join(pipe_folder: &Path) -> Answer<Option<(UnixStream, Terms)>> {
+    let Ok(daemon) = UnixStream::connect(pipe_folder.join(SOCKET)) else { return Ok(None) };
+    let mut answer = String::new();
+    daemon
+        .set_read_timeout(Some(PATIENCE))
+        .and_then(|()| writeln!(&daemon, "{JOIN}"))
+        .and_then(|()| BufReader::new(&daemon).read_line(&mut answer))
+        .map_err(|_| Error::MpsConnectionFailed)?;
+    Ok(Some((daemon, answer.parse().map_err(|()| Error::MpsConnectionFailed)?)))
+}
