@@ -1,12 +1,16 @@
 # Give the config in one of three ways: `replicas`, `config.name` or `config.map`.
 # With none of them, GPUs are offered unshared.
 
-# Slots on each GPU.
+# Slots on each GPU, or on each MIG instance with `migProfile`.
 replicas: null
+# With `replicas`: time-slicing (GKE's time-sharing) or mps.
+strategy: time-slicing
+# Cuts every GPU into instances of this profile, such as 1g.10gb, and offers them as nvidia.com/gpu.
+migProfile: null
 # With `replicas`: offer the slots as nvidia.com/gpu.shared.
 renameByDefault: false
-# With `replicas`: refuse a container that asks for more than one slot.
-failRequestsGreaterThanOne: false
+# With `replicas`: refuse a container that asks for more than one slot. Unset, only MPS does.
+failRequestsGreaterThanOne: null
 # With `replicas`: shared, reported or limited, as `gpuslice.memory` in a config.
 memory: shared
 # With `replicas`: driver, measured or fair, as `gpuslice.time` in a config.
@@ -27,6 +31,39 @@ config:
   default: ""
   # Tried in order when no profile is named: named (the key `default`), single, empty.
   fallbackStrategies: [named, single]
+
+mig:
+  # Partition GPUs as the node label nvidia.com/mig.config says. Runs the agent privileged.
+  partition: false
+  # An existing ConfigMap with layouts in mig-parted's format, beside the standard names.
+  configMap: ""
+  # The layout of nodes without the label.
+  default: ""
+  # Evict the pods of a GPU that is to change, rather than wait for them.
+  evict: false
+
+mps:
+  # The supervisor's DaemonSet, which is privileged. Unset, it is there if the config mentions MPS.
+  enabled: null
+  root: /run/nvidia/mps
+
+# Used when `deviceListStrategy`, or the config, asks for CDI. That runs the agent privileged.
+cdi:
+  # Both are on the node.
+  dir: /var/run/cdi
+  nvidiaCtk: /usr/bin/nvidia-ctk
+
+# Wait for the GPU Operator's driver and toolkit, and find the driver where it says.
+gpuOperator: false
+
+gke:
+  # The path of a gpu_config.json on the node, as the config.
+  gpuConfig: ""
+  # Write the cloud.google.com/gke-* selector labels. Leave this off on GKE itself.
+  labels: false
+  # Where there is no NVIDIA runtime: the driver's folder on the node, such as
+  # /home/kubernetes/bin/nvidia, to mount in pods. Runs the agent privileged.
+  driverFolder: ""
 
 # As in NVIDIA's chart. Each one that is set overrides the config.
 migStrategy: null

@@ -102,3 +102,12 @@ tests:
             exp_annotations:
               summary: n/p uses GPU 1 of a without a slot.
               description: An image that sets NVIDIA_VISIBLE_DEVICES=all sees every GPU unless its pod asks for one.
+  - name: only a long pause is an alert
+    interval: 1m
+    input_series:
+      - {series: 'gpuslice_gpu_paused{node="a",gpu="0"}', values: 1x40}
+      - {series: 'gpuslice_gpu_paused{node="a",gpu="1"}', values: 0x20 1x20}
+    promql_expr_test:
+      - expr: count by (alertname, gpu) (ALERTS{alertstate="firing"})
+        eval_time: 35m
+        exp_samples: [{labels: '{alertname="GPUPaused",gpu="0"}', value: 1}]

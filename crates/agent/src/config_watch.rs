@@ -1,4 +1,4 @@
-//! Follows the config's content, however it comes to change.
+//! Follows a config's content, however it comes to change.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -17,6 +17,7 @@ pub async fn follow(
     mut last: Result<Raw, Diagnostic>,
     mut hangups: Signal,
     inbox: Inbox,
+    message: fn(Result<Raw, Diagnostic>) -> Input,
 ) {
     let parent =
         path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
@@ -28,7 +29,7 @@ pub async fn follow(
             let again = read(&path).await;
             if again == seen {
                 last = again.clone();
-                inbox.send(Input::Config(last.clone()));
+                inbox.send(message(last.clone()));
             }
             seen = again;
         }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use gpuslice_config::{Diagnostic, Raw};
 use gpuslice_core::handover::Edits;
 use gpuslice_core::holders::{Assignment, Observation};
-use gpuslice_core::node::Refusal;
+use gpuslice_core::mps::Supervision;
+use gpuslice_core::node::{CdiSpecs, Refusal};
 use gpuslice_core::notice::Notice;
 use gpuslice_core::tenancy::audit::{Reading, Timed};
 use gpuslice_core::tenancy::terms::Wishes;
@@ -21,7 +22,14 @@ use crate::{control, runs};
 
 pub enum Input {
     Config(Result<Raw, Diagnostic>),
-    ProfileLabel(String),
+    Layouts(Result<Raw, Diagnostic>),
+    /// Each is empty if the Node lacks it.
+    NodeLabels {
+        profile: String,
+        layout: String,
+    },
+    Cdi(CdiSpecs),
+    Mps(Supervision),
     Driver(Report),
     Observed(Observation),
     Sampled(Vec<GpuSample>),

@@ -3,11 +3,13 @@
 //! Adapters run as their own tasks or threads and speak to the loop only in messages, so a slow
 //! API server, disk or driver never holds up the kubelet.
 
+mod cdi;
 mod cluster;
 mod config_watch;
 pub mod control;
 mod driver_state;
 mod event_loop;
+mod files;
 mod folder_watch;
 mod http;
 mod inbox;
@@ -16,9 +18,12 @@ mod kubelet_records;
 mod line_protocol;
 mod machine;
 mod metrics;
+pub mod mps;
 mod nvml;
+mod operator;
 mod plugin;
 mod processes;
+mod programs;
 pub mod runs;
 mod startup;
 mod state_folder;
@@ -29,12 +34,14 @@ mod turns;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use gpuslice_config::{Overrides, Profile, Selection};
+use anyhow::{Context, Result};
+use gpuslice_config::{Overrides, Selection};
 use gpuslice_core::health::Checks;
 
+use gpuslice_core::mig::partitioner;
 pub use http::Listen;
 pub use nvml::{MemoryGauge, check as check_nvml};
+pub use operator::await_validations;
 
 /// How the shim's file name begins. The rest tells one build from another.
 pub const SHIM_PREFIX: &str = "libgpuslice-";
@@ -68,15 +75,16 @@ pub struct Options {
     /// When an idle container gets its Event; none for never.
     pub idle_after: Option<Duration>,
     pub dcgm_metrics: bool,
+    /// None leaves MIG layouts to others.
+    pub partitioning: Option<partitioner::Settings>,
+    pub layouts_file: Option<PathBuf>,
+    /// `/var/run/cdi` of the machine, if none.
+    pub cdi_dir: Option<PathBuf>,
+    pub nvidia_ctk: Option<PathBuf>,
 }
 
 /// Runs until a signal asks it to stop.
 pub fn run(options: Options) -> Result<()> {
-    // Unlike the file, flags cannot be put right while the agent runs.
-    let errors = gpuslice_config::parse(&Profile::default(), &options.overrides).report.errors;
-    if !errors.is_empty() {
-        bail!(errors.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"));
-    }
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()

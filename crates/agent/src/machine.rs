@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use gpuslice_core::hardware::VirtualGpu;
 use gpuslice_core::health::Epoch;
@@ -22,7 +22,7 @@ impl Machine {
         Self { root: "/".into() }
     }
 
-    fn path(&self, absolute: &str) -> PathBuf {
+    pub fn path(&self, absolute: &str) -> PathBuf {
         self.root.join(absolute.trim_start_matches('/'))
     }
 
@@ -30,8 +30,27 @@ impl Machine {
         Some(String::from_utf8_lossy(&fs::read(self.path(path)).ok()?).trim().to_owned())
     }
 
-    pub fn exists(&self, path: &str) -> bool {
-        self.path(path).exists()
+    /// A driver that comes in a container has a `/dev` of its own.
+    pub fn exists_or_under(&self, driver_root: &Path, path: &str) -> bool {
+        self.path(path).exists() || self.path(&format!("{}{path}", driver_root.display())).exists()
+    }
+
+    /// The minors of the nodes that give access to a GPU instance and to a compute instance in it.
+    pub fn mig_capabilities(
+        &self,
+        gpu_minor: u32,
+        gpu_instance: u32,
+        compute_instance: u32,
+    ) -> Vec<u32> {
+        let table = self.read("/proc/driver/nvidia-caps/mig-minors").unwrap_or_default();
+        let outer = format!("gpu{gpu_minor}/gi{gpu_instance}");
+        let minor = |name: String| {
+            table.lines().find_map(|line| line.strip_prefix(&name)?.trim().parse().ok())
+        };
+        [format!("{outer}/access "), format!("{outer}/ci{compute_instance}/access ")]
+            .into_iter()
+            .filter_map(minor)
+            .collect()
     }
 
     pub fn machine_type(&self, file: Option<&str>) -> Option<String> {
@@ -74,6 +93,10 @@ impl Machine {
     fn process_field(&self, pid: u32, number: usize) -> Option<String> {
         let stat = self.read(&format!("/proc/{pid}/stat"))?;
         Some(stat.rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.into())
+    }
+
+    pub fn process_name(&self, pid: u32) -> Option<String> {
+        self.read(&format!("/proc/{pid}/comm"))
     }
 
     pub fn process_cgroup(&self, pid: u32) -> Option<String> {

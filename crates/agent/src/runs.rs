@@ -37,6 +37,8 @@ pub struct Granted {
     pub gpu: String,
     /// Within the state folder.
     pub shim: Option<String>,
+    #[serde(default)]
+    pub variables: std::collections::BTreeMap<String, String>,
 }
 
 pub(crate) type Answer = Result<Granted, String>;

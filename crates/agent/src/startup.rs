@@ -10,18 +10,21 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
+use crate::cdi::{CdiWriter, Generator};
 use crate::cluster::Cluster;
 use crate::driver_state::DriverState;
+use crate::event_loop::hardware::Hands;
 use crate::event_loop::tenancy::{Tenancy, roots_of};
 use crate::event_loop::{Agent, Awaited};
 use crate::inbox::{Inbox, Input};
 use crate::keeper::Keeper;
 use crate::machine::Machine;
+use crate::mps::{self, MpsLink};
 use crate::nvml::{Command, Driver};
 use crate::plugin::Plugins;
 use crate::tenants::{Folders, Warden};
 use crate::time_slices::TimeSlices;
-use crate::{Options, config_watch, control, http, kubelet_records, runs};
+use crate::{Options, config_watch, control, http, kubelet_records, programs, runs};
 
 /// Only a node's first agent waits; later ones remember the label.
 const PROFILE_LABEL_PATIENCE: Duration = Duration::from_secs(3);
@@ -30,6 +33,7 @@ pub async fn run(options: Options) -> Result<()> {
     let clock = Instant::now();
     // Read before signals are caught, so that one can end a read that never returns.
     let config = options.config_file.map(|path| (Raw::read(&path), path));
+    let layouts = options.layouts_file.map(|path| (Raw::read(&path), path));
     let (inbox, inputs) = Inbox::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::quit()] {
         let (mut signals, inbox) = (signal(kind)?, inbox.clone());
@@ -47,7 +51,27 @@ pub async fn run(options: Options) -> Result<()> {
     let mut node = Node::new(options.overrides, options.selection, options.checks, remembered);
     if let Some((raw, path)) = config {
         node.config_read(raw.clone());
-        tokio::spawn(config_watch::follow(path, raw, signal(SignalKind::hangup())?, inbox.clone()));
+        tokio::spawn(config_watch::follow(
+            path,
+            raw,
+            signal(SignalKind::hangup())?,
+            inbox.clone(),
+            Input::Config,
+        ));
+    }
+    node.partition_with(options.partitioning);
+    if cluster.is_none() {
+        node.layout_label_seen(String::new());
+    }
+    if let Some((raw, path)) = layouts {
+        node.layouts_read(raw.clone());
+        tokio::spawn(config_watch::follow(
+            path,
+            raw,
+            signal(SignalKind::hangup())?,
+            inbox.clone(),
+            Input::Layouts,
+        ));
     }
 
     let folders = Folders::new(&options.state_dir, options.shim, options.standalone);
@@ -58,7 +82,16 @@ pub async fn run(options: Options) -> Result<()> {
     let roots = watch::Sender::new(roots_of(&register));
 
     let machine = Machine { root: options.machine_root };
-    let driver_root = node.config().before_hardware().driver.container_root;
+    let config = node.config().before_hardware();
+    let driver_root = config.driver.container_root;
+    let generator = Generator {
+        folder: options.cdi_dir.unwrap_or(machine.path("/var/run/cdi")),
+        program: options.nvidia_ctk.unwrap_or(programs::locate(driver_root.as_ref(), "nvidia-ctk")),
+        driver_root: driver_root.clone(),
+    };
+    // Read now, so that an upgrade does not take the slots back for a moment.
+    node.cdi_specs_seen(generator.on_disk());
+    node.mps_supervised(mps::supervision(&config.mps_root));
     let time_slices = TimeSlices::start(&options.state_dir, driver_root.as_ref(), inbox.clone());
     let driver =
         Driver::spawn(machine.clone(), driver_root.into(), roots.subscribe(), inbox.clone())?;
@@ -67,6 +100,13 @@ pub async fn run(options: Options) -> Result<()> {
     {
         warn!(%error, "there is no control socket, so `clear-fault` and `driver` cannot reach the agent");
     }
+    let hands = Hands {
+        driver: driver.clone(),
+        time_slices,
+        mps: MpsLink::start(inbox.clone()),
+        cdi: CdiWriter::start(generator, inbox.clone()),
+        surveys: 0,
+    };
     tokio::spawn(async move {
         while hangups.recv().await.is_some() {
             info!("SIGHUP: reading the config and probing the GPUs");
@@ -93,9 +133,9 @@ pub async fn run(options: Options) -> Result<()> {
         Some(Plugins::new(folder, options.registration_socket, inbox.clone()))
     };
 
-    let needs_label = cluster.is_some()
-        && node.config().has_profiles()
-        && node.config().selection.label.is_none();
+    let lacks_profile_label =
+        node.config().has_profiles() && node.config().selection.label.is_none();
+    let needs_label = cluster.is_some() && (lacks_profile_label || node.lacks_layout_label());
     let host_pids = Machine::has_host_pids();
     if !host_pids {
         warn!(
@@ -109,8 +149,7 @@ pub async fn run(options: Options) -> Result<()> {
         idle_without_gpus: options.idle_without_gpus,
         driver: DriverState::Starting,
         plugins,
-        time_slices,
-        surveys: 0,
+        hands,
         tenancy: Tenancy {
             register,
             auditor: Default::default(),
@@ -138,7 +177,7 @@ pub async fn run(options: Options) -> Result<()> {
     if let Some(plugins) = agent.plugins {
         plugins.stop().await;
     }
-    agent.time_slices.restore().await;
+    agent.hands.time_slices.restore().await;
     if agent.keeper.is_some() {
         for socket in [control::SOCKET, runs::SOCKET] {
             _ = std::fs::remove_file(options.state_dir.join(socket));

@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow};
 use gpuslice_core::notice::Notice;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -15,6 +15,7 @@ use tokio::task::JoinHandle;
 
 use crate::inbox::{Inbox, Input};
 use crate::state_folder::{from_stored, to_stored};
+use crate::{files, programs};
 
 const FILE: &str = "time-slices.json";
 const FORMAT_VERSION: u32 = 1;
@@ -22,7 +23,6 @@ const PROGRAM: &str = "nvidia-smi";
 const DEFAULT: u8 = 0;
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 const PATIENCE: Duration = Duration::from_secs(10);
-const POLL: Duration = Duration::from_millis(10);
 
 /// The setting of each GPU that is to have one, and a count of the times that the GPUs have been
 /// found anew, which may have cost them their settings.
@@ -41,10 +41,10 @@ pub struct TimeSlices {
 impl TimeSlices {
     pub fn start(state_dir: &Path, driver_root: &Path, inbox: Inbox) -> Self {
         let (wanted, changes) = watch::channel(Wanted::default());
-        let program = Some(driver_root.join("usr/bin").join(PROGRAM)).filter(|path| path.exists());
+
         let setter = Setter {
             record: state_dir.join(FILE),
-            program: program.unwrap_or(PROGRAM.into()),
+            program: programs::locate(driver_root, PROGRAM),
             applied: BTreeMap::new(),
         };
         Self { wanted, task: tokio::spawn(setter.follow(changes, inbox)) }
@@ -122,33 +122,15 @@ impl Setter {
     }
 
     fn save(&self, changed: &Changed) -> Result<()> {
-        let (draft, bytes) =
-            (self.record.with_extension("new"), to_stored(changed, FORMAT_VERSION)?);
-        let written = fs::write(&draft, bytes).and_then(|()| fs::rename(draft, &self.record));
-        written.with_context(|| format!("cannot write {}", self.record.display()))
+        files::replace(&self.record, &to_stored(changed, FORMAT_VERSION)?)
     }
 
     async fn set(&self, gpu: &str, setting: u8) -> Result<()> {
         let mut command = Command::new(&self.program);
         command.args(["compute-policy", "-i", gpu, "--set-timeslice", &setting.to_string()]);
-        let child =
-            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let mut child = child.with_context(|| format!("cannot run {}", self.program.display()))?;
-        let began = tokio::time::Instant::now();
-        while child.try_wait()?.is_none() {
-            if began.elapsed() > PATIENCE {
-                _ = child.kill();
-            }
-            tokio::time::sleep(POLL).await;
-        }
-        let output = child.wait_with_output()?;
         let said =
-            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().to_owned();
-        ensure!(
-            output.status.success(),
-            "{PROGRAM} refused for {gpu} ({}): {said}. It needs root, with CAP_SYS_ADMIN",
-            output.status
-        );
-        Ok(())
+            tokio::task::spawn_blocking(move || programs::run(&mut command, "", PATIENCE)).await?;
+        said.map(drop)
+            .map_err(|error| anyhow!("for {gpu}, {error:#}. It needs root, with CAP_SYS_ADMIN"))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::diagnostic::{Diagnostic, Report, quote};
-use crate::model::Devices;
+use crate::model::{DEFAULT_RESOURCE, Devices};
 use crate::shape::{Field, Shape, fold};
 use crate::yaml::{self, Entry, Node};
 use crate::{scalar, suggest};
@@ -46,6 +46,41 @@ impl Checked {
         })
     }
 
+    /// Makes the mappings on the way, unless one of them is invalid.
+    pub fn set(&mut self, dotted_path: &'static str, new: Checked) {
+        let place = dotted_path.split('.').try_fold(self, |parent, key| match &mut parent.value {
+            Value::Map(fields) => Some(fields.entry(key).or_insert_with(Checked::empty)),
+            _ => None,
+        });
+        if let Some(place) = place {
+            *place = new;
+        }
+    }
+
+    /// The list of rules that shares every `nvidia.com/gpu`.
+    pub fn one_rule(replicas: u32, line: Option<usize>) -> Self {
+        let lined = |value| Self { value, line };
+        let rule = BTreeMap::from([
+            ("name", lined(Value::Text(DEFAULT_RESOURCE.into()))),
+            ("replicas", lined(Value::Count(replicas))),
+        ]);
+        lined(Value::List(vec![lined(Value::Map(rule))]))
+    }
+
+    pub fn line_of(&self, path: &str) -> Option<usize> {
+        self.at(path)?.line
+    }
+
+    pub fn count(&self, path: &str) -> Option<u32> {
+        if let Value::Count(count) = self.at(path)?.value { Some(count) } else { None }
+    }
+
+    pub fn counts(&self, path: &str) -> impl Iterator<Item = u32> {
+        self.list(path)
+            .iter()
+            .filter_map(|it| if let Value::Count(count) = it.value { Some(count) } else { None })
+    }
+
     pub fn bool(&self, path: &str) -> Option<bool> {
         if let Value::Bool(value) = self.at(path)?.value { Some(value) } else { None }
     }
@@ -86,7 +121,7 @@ pub fn check(node: &Node, shape: &Shape, path: &str, report: &mut Report) -> Che
     Checked { value, line: Some(node.line) }
 }
 
-fn wrong_value(node: &Node, path: &str, help: String) -> Diagnostic {
+pub fn wrong_value(node: &Node, path: &str, help: String) -> Diagnostic {
     let found = match &node.value {
         yaml::Value::Null => "empty".into(),
         yaml::Value::Scalar { text, .. } => quote(text),

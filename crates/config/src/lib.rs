@@ -5,6 +5,8 @@
 
 mod check;
 mod diagnostic;
+mod gke;
+pub mod layouts;
 mod model;
 mod overrides;
 mod quantity;
@@ -25,7 +27,7 @@ pub use quantity::memory_bytes;
 pub use raw::Raw;
 pub use schema::json_schema;
 pub use source::{Fallback, Profile, Selection, Source};
-pub use suggest::closest;
+pub use suggest::{closest, list};
 
 /// What could be read of a profile. The config may be applied only if the report has no errors;
 /// it is returned regardless, so that mistakes which depend on hardware show in the same run.
@@ -41,6 +43,7 @@ pub struct Parsed {
 pub fn parse(profile: &Profile, overrides: &Overrides) -> Parsed {
     let mut report = Report::default();
     let mut tree = match profile.document() {
+        Ok(Some(document)) if gke::is_gpu_config(&document) => gke::check(&document, &mut report),
         Ok(Some(document)) => check::check(&document, &shape::CONFIG, "", &mut report),
         Ok(None) => check::Checked::empty(),
         Err(problem) => {

@@ -6,6 +6,7 @@ pub const RESOURCE_PREFIX: &str = "nvidia.com/";
 pub const DEFAULT_RESOURCE: &str = "nvidia.com/gpu";
 pub const SHARED_SUFFIX: &str = ".shared";
 pub const LONGEST_RESOURCE_NAME: usize = 63;
+pub const DEFAULT_MPS_ROOT: &str = "/run/nvidia/mps";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
@@ -13,7 +14,14 @@ pub struct Config {
     pub mig_strategy: MigStrategy,
     pub mig_strategy_line: Option<usize>,
     pub gpu_patterns: Vec<Pattern>,
-    pub time_slicing: TimeSlicing,
+    pub mig_patterns: Vec<Pattern>,
+    /// The one MIG profile that GKE's file says every GPU is cut into, and its line.
+    pub partition_size: Option<(String, Option<usize>)>,
+    /// With none, nothing is shared.
+    pub rules: Vec<Rule>,
+    pub mps_root: String,
+    /// XIDs that take a device out of service, whatever else is checked.
+    pub critical_xids: Vec<u64>,
     pub placement: Placement,
     /// Each container's share of memory is its budget, whether or not that is enforced.
     pub reports_memory_budgets: bool,
@@ -54,7 +62,7 @@ impl MigStrategy {
     }
 }
 
-/// Gives GPUs a resource name by their product name.
+/// Gives GPUs a resource name by their product name, or instances by their profile.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pattern {
     pub pattern: String,
@@ -62,17 +70,37 @@ pub struct Pattern {
     pub line: Option<usize>,
 }
 
-/// With no rules, nothing is shared.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct TimeSlicing {
-    pub rename_by_default: bool,
-    pub fail_requests_greater_than_one: bool,
-    pub rules: Vec<Rule>,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Method {
+    #[default]
+    TimeSlicing,
+    Mps,
+}
+
+impl Method {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TimeSlicing => "time-slicing",
+            Self::Mps => "mps",
+        }
+    }
+}
+
+/// How many shared slots a container may ask for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Requests {
+    Any,
+    One,
+    /// GKE's rule under MPS: several only on a node with a single device.
+    OneAmongDevices,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub name: String,
+    pub method: Method,
+    pub requests: Requests,
+    pub rename_by_default: bool,
     pub rename: Option<String>,
     pub devices: Devices,
     pub replicas: u32,
@@ -82,10 +110,10 @@ pub struct Rule {
 
 impl Rule {
     /// The name under which this rule's devices are offered.
-    pub fn offered_as(&self, rename_by_default: bool) -> String {
+    pub fn offered_as(&self) -> String {
         match &self.rename {
             Some(rename) => rename.clone(),
-            None if rename_by_default && self.replicas > 1 => {
+            None if self.rename_by_default && self.replicas > 1 => {
                 format!("{}{SHARED_SUFFIX}", self.name)
             }
             None => self.name.clone(),
@@ -167,18 +195,47 @@ pub struct Placement {
 /// How the container runtime is told about a container's GPUs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Handover {
-    /// As mounts, rather than in `NVIDIA_VISIBLE_DEVICES`.
+    /// In `NVIDIA_VISIBLE_DEVICES`.
+    pub variable: bool,
+    /// As mounts, which that variable then points to.
     pub volume_mounts: bool,
+    pub cdi: Option<Cdi>,
     pub by_index: bool,
     pub pass_device_specs: bool,
+    /// On the host, without a trailing slash.
+    pub driver_root: String,
     /// The host folder that holds `dev`, without a trailing slash.
     pub dev_root: String,
-    /// Variables to set to `enabled`.
+    /// On the host, for a node without NVIDIA's runtime.
+    pub driver_folder: Option<String>,
+    /// Of `gdrcopy`, `gds` and `mofed`.
     pub features: Vec<&'static str>,
+    /// The only channel that may be given is 0.
+    pub imex: Imex,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Cdi {
+    /// Set if devices are named in annotations.
+    pub annotation_prefix: Option<String>,
+    /// Whether they are named in the CRI's own field.
+    pub cri: bool,
+    pub hook_path: String,
+    pub feature_flags: Vec<String>,
+    pub disabled_hooks: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Imex {
+    #[default]
+    Off,
+    IfPresent,
+    Required,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Labelling {
     pub no_timestamp: bool,
+    pub gke: bool,
     pub machine_type_file: Option<String>,
 }

@@ -1,10 +1,8 @@
 //! Flags and variables, which take precedence over the file.
 
-use std::collections::BTreeMap;
-
 use crate::check::{Checked, Value, check};
 use crate::diagnostic::{Diagnostic, Report};
-use crate::model::DEFAULT_RESOURCE;
+
 use crate::shape::{CONFIG, Shape};
 use crate::yaml::{self, Node};
 
@@ -38,13 +36,11 @@ impl Overrides {
             set(tree, path, without_lines(checked), origin, report);
         }
         if let Some(replicas) = self.replicas {
-            let unlined = |value| Checked { value, line: None };
-            let rule = BTreeMap::from([
-                ("name", unlined(Value::Text(DEFAULT_RESOURCE.into()))),
-                ("replicas", unlined(Value::Count(replicas))),
-            ]);
-            let rules = unlined(Value::List(vec![unlined(Value::Map(rule))]));
-            set(tree, "sharing.timeSlicing.resources", rules, "--replicas", report);
+            let path = match (tree.at("sharing.timeSlicing"), tree.at("sharing.mps")) {
+                (None, Some(_)) => "sharing.mps.resources",
+                _ => "sharing.timeSlicing.resources",
+            };
+            set(tree, path, Checked::one_rule(replicas, None), "--replicas", report);
         }
     }
 }
@@ -82,11 +78,5 @@ fn set(tree: &mut Checked, path: &'static str, new: Checked, origin: &str, repor
             "flags and variables take precedence over the file",
         ));
     }
-    let place = path.split('.').try_fold(tree, |parent, key| match &mut parent.value {
-        Value::Map(fields) => Some(fields.entry(key).or_insert_with(Checked::empty)),
-        _ => None,
-    });
-    if let Some(place) = place {
-        *place = new;
-    }
+    tree.set(path, new);
 }

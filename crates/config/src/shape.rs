@@ -29,7 +29,7 @@ pub struct Field {
     pub about: &'static str,
 }
 
-const fn optional(key: &'static str, shape: Shape, about: &'static str) -> Field {
+pub const fn optional(key: &'static str, shape: Shape, about: &'static str) -> Field {
     Field { key, shape, required: false, about }
 }
 
@@ -64,11 +64,11 @@ pub static CONFIG: Shape = Map(&[
     optional("flags", FLAGS, "Settings that flags and variables can override."),
     optional("resources", RESOURCES, "Resource names by model."),
     optional("sharing", SHARING, "How devices are shared. Without it they are not."),
-    optional("imex", IMEX, "IMEX channels. Not supported yet."),
+    optional("imex", IMEX, "IMEX channels, for NVLink between nodes."),
     optional("gpuslice", GPUSLICE, "Settings that NVIDIA's plugin ignores."),
 ]);
 
-const FLAGS: Shape = Map(&[
+pub const FLAGS: Shape = Map(&[
     optional("migStrategy", Choice(&["none", "single", "mixed"]), "How MIG instances are offered."),
     optional("failOnInitError", Bool, "Exit when NVML cannot start, rather than wait for it."),
     optional("nvidiaDriverRoot", AbsolutePath, "The root of the driver's files on the host."),
@@ -80,7 +80,7 @@ const FLAGS: Shape = Map(&[
     optional("gdrcopyEnabled", Bool, "Set NVIDIA_GDRCOPY=enabled in containers."),
     optional("gdsEnabled", Bool, "Set NVIDIA_GDS=enabled in containers."),
     optional("mofedEnabled", Bool, "Set NVIDIA_MOFED=enabled in containers."),
-    optional("mpsRoot", AbsolutePath, "Used only with MPS."),
+    optional("mpsRoot", AbsolutePath, "The host folder that the agent shares with mps-daemon."),
     optional("useNodeFeatureAPI", Bool, "No effect: labels go straight to the Node."),
     optional("deviceDiscoveryStrategy", Choice(&["auto", "nvml", "tegra"]), "How GPUs are found."),
     optional("plugin", PLUGIN, "How devices are handed to containers."),
@@ -102,8 +102,10 @@ const PLUGIN: Shape = Map(&[
         Choice(&["distributed", "packed"]),
         "Prefer the emptiest GPU, or the fullest.",
     ),
-    optional("cdiAnnotationPrefix", Text, "Used only with CDI."),
-    optional("nvidiaCTKPath", Text, "Used only with CDI."),
+    optional("cdiAnnotationPrefix", Text, "How the keys of cdi-annotations begin."),
+    optional("nvidiaCTKPath", Text, "The program on the host that CDI hooks run."),
+    optional("cdiFeatureFlags", List(&Text), "Feature flags for nvidia-ctk cdi generate."),
+    optional("cdiDisableHooks", List(&Text), "Hooks to leave out of the CDI spec."),
     optional(
         "containerDriverRoot",
         AbsolutePath,
@@ -120,7 +122,7 @@ const GFD: Shape = Map(&[
 ]);
 
 const PATTERN: Shape = Map(&[
-    required("pattern", Text, "The whole product name; * matches any text."),
+    required("pattern", Text, "The whole product name, or MIG profile; * matches any text."),
     required("name", ResourceName, "The resource that matching devices become."),
 ]);
 
@@ -130,7 +132,7 @@ const RESOURCES: Shape = Map(&[
         List(&PATTERN),
         "Whole GPUs. The first match wins; the rest are nvidia.com/gpu.",
     ),
-    optional("mig", List(&PATTERN), "Used only with MIG instances."),
+    optional("mig", List(&PATTERN), "MIG instances, by profile. The first match wins."),
 ]);
 
 const RULE: Shape = Map(&[
@@ -148,7 +150,7 @@ const REPLICATION: Shape = Map(&[
 
 const SHARING: Shape = Map(&[
     optional("timeSlicing", REPLICATION, "Share by taking turns."),
-    optional("mps", REPLICATION, "Share through MPS. Not supported yet."),
+    optional("mps", REPLICATION, "Share through MPS, which runs tenants side by side."),
 ]);
 
 const IMEX: Shape = Map(&[
@@ -159,7 +161,7 @@ const IMEX: Shape = Map(&[
 /// In the order of the driver's numbers for them.
 pub const TIME_SLICES: [&str; 4] = ["default", "short", "medium", "long"];
 
-const GPUSLICE: Shape = Map(&[
+pub const GPUSLICE: Shape = Map(&[
     optional(
         "memory",
         Choice(&["shared", "reported", "limited"]),
@@ -184,4 +186,10 @@ const GPUSLICE: Shape = Map(&[
     ),
     optional("latencyNamespaces", List(&Text), "Where pods may have the priority latency."),
     optional("optOutNamespaces", List(&Text), "Where pods may turn the shim off."),
+    optional("gkeLabels", Bool, "Also write GKE's cloud.google.com/gke-* selector labels."),
+    optional(
+        "driverFolder",
+        AbsolutePath,
+        "The driver's folder on the host, to mount with the /dev nodes where there is no NVIDIA runtime.",
+    ),
 ]);

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::diagnostic::{Diagnostic, quote};
 use crate::raw::Raw;
-use crate::yaml::{self, Node, Value};
-use crate::{shape, suggest, text};
+use crate::yaml::{self, Entry, Node, Value};
+use crate::{gke, shape, suggest, text};
 
 /// One config's text. The agent stores it as its last good config.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -193,6 +193,16 @@ fn from_file(text: String) -> Result<Source, Diagnostic> {
     if bare.is_some() || maps.iter().any(|map| holds_a_config(map)) {
         maps.retain(|map| holds_a_config(map));
     }
+    if let (Some(values), [_]) = (bare, &documents[..])
+        && let Some(config) = values.get("devicePlugin").unwrap_or(values).get("config")
+        && let Some(data) = config.get("data").or(config.get("map"))
+    {
+        // Helm values, for the GPU Operator or for the device plugin's chart.
+        let mut profiles = profiles_in(data.entries())?;
+        let default = config.get("default").and_then(Node::text).and_then(|it| profiles.get(it));
+        profiles.extend(default.cloned().map(|profile| ("default".into(), profile)));
+        return Ok(Source::Profiles(profiles));
+    }
     match (maps.as_slice(), bare, documents.first()) {
         ([map], None, _) => profiles(map),
         ([], None, Some(object)) => {
@@ -230,7 +240,8 @@ fn holds_a_config(map: &Node) -> bool {
         text.split(['\n', '{', ',']).filter_map(|line| line.split_once(':')).any(|(key, value)| {
             match shape::fold(key.trim().trim_matches('"')).as_str() {
                 "version" => value.trim().trim_matches(['"', '\'', '}']) == "v1",
-                key => matches!(key, "timeslicing" | "migstrategy" | "gpuslice" | "sharing"),
+                "timeslicing" | "migstrategy" | "gpuslice" | "sharing" => true,
+                key => gke::is_own_key(key),
             }
         })
     })
@@ -238,15 +249,7 @@ fn holds_a_config(map: &Node) -> bool {
 
 fn profiles(map: &Node) -> Result<Source, Diagnostic> {
     const KEYS: [&str; 6] = ["apiVersion", "kind", "metadata", "data", "binaryData", "immutable"];
-    let data = map.get("data").map_or(&[][..], Node::entries);
-    for entries in [map.entries(), data] {
-        let mut first_lines = BTreeMap::new();
-        for entry in entries {
-            if let Some(first) = first_lines.insert(&entry.key, entry.line) {
-                return Err(suggest::duplicate(&entry.key, entry.line, first));
-            }
-        }
-    }
+    yaml::refuse_duplicates(map.entries())?;
     if let Some(stray) = map.entries().iter().find(|entry| !KEYS.contains(&entry.key.as_str())) {
         let message = format!("a ConfigMap has no key {}", quote(&stray.key));
         return Err(Diagnostic::new(
@@ -255,6 +258,13 @@ fn profiles(map: &Node) -> Result<Source, Diagnostic> {
             "indent each config under `data:` and `NAME: |`",
         ));
     }
+    profiles_in(map.get("data").map_or(&[][..], Node::entries)).map(Source::Profiles)
+}
+
+fn profiles_in(
+    data: &[Entry],
+) -> Result<BTreeMap<String, Result<Profile, Diagnostic>>, Diagnostic> {
+    yaml::refuse_duplicates(data)?;
     let mut profiles = BTreeMap::new();
     for entry in data {
         let lines = match &entry.node.value {
@@ -271,5 +281,5 @@ fn profiles(map: &Node) -> Result<Source, Diagnostic> {
         profiles
             .insert(entry.key.clone(), Ok(Profile { name: Some(entry.key.clone()), text, lines }));
     }
-    Ok(Source::Profiles(profiles))
+    Ok(profiles)
 }

@@ -66,12 +66,17 @@ pub fn unknown_key(key: &str, siblings: &'static [Field]) -> (String, Option<&'s
     }
     let mut everywhere = Vec::new();
     collect_keys(&CONFIG, "", &mut everywhere);
+    if !everywhere.iter().any(|(known, _)| keys().next() == Some(known)) {
+        // The siblings are another kind of file's keys.
+        everywhere.clear();
+    }
     let homes = |key: &str| {
         let homes = everywhere.iter().filter(|(known, _)| fold(known) == fold(key));
         let mut places: Vec<&str> = homes.map(|(_, place)| place.as_str()).collect();
         places.sort_by_key(|place| !place.contains("timeSlicing"));
         places.join(" or ")
     };
+
     if let Some((known, _)) = everywhere.iter().find(|(known, _)| fold(known) == folded) {
         return (format!("`{known}` belongs {}", homes(known)), None);
     }
@@ -88,10 +93,6 @@ pub fn unknown_key(key: &str, siblings: &'static [Field]) -> (String, Option<&'s
 }
 
 fn collect_keys(shape: &Shape, path: &str, found: &mut Vec<(&'static str, String)>) {
-    // Nobody is helped by being sent to a block that is refused.
-    if path == "sharing.mps" {
-        return;
-    }
     for field in shape.fields() {
         let place = match shape {
             _ if path.is_empty() => "at the top level".to_owned(),

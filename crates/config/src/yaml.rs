@@ -63,6 +63,14 @@ impl Node {
     }
 }
 
+pub fn refuse_duplicates(entries: &[Entry]) -> Result<(), Diagnostic> {
+    let mut first_lines = HashMap::new();
+    entries.iter().try_for_each(|entry| match first_lines.insert(&entry.key, entry.line) {
+        Some(first) => Err(crate::suggest::duplicate(&entry.key, entry.line, first)),
+        None => Ok(()),
+    })
+}
+
 /// The documents that are not empty.
 pub fn documents(text: &str) -> Result<Vec<Node>, Diagnostic> {
     build(text).or_else(|problem| {

@@ -88,8 +88,8 @@ fn unambiguous_variations_read_as_the_clean_file() {
         let Parsed { config, report, .. } = read(&bytes);
         let shown = String::from_utf8_lossy(&bytes);
         assert_eq!(report, Report::default(), "{shown}");
-        let [rule] = &config.time_slicing.rules[..] else { panic!("not one rule in {shown}") };
-        let offered = rule.offered_as(config.time_slicing.rename_by_default);
+        let [rule] = &config.rules[..] else { panic!("not one rule in {shown}") };
+        let offered = rule.offered_as();
         assert_eq!((offered.as_str(), rule.replicas), ("nvidia.com/gpu.shared", 4), "{shown}");
     }
 }
@@ -153,17 +153,71 @@ fn a_file_that_could_mean_two_things_or_nothing_is_refused() {
 }
 
 #[test]
-fn settings_that_are_not_built_are_refused_as_such() {
-    for text in [
-        &CLEAN.replace("timeSlicing", "mps"),
-        "flags: {plugin: {deviceListStrategy: [envvar, cdi-cri]}}",
-        "imex: {channelIDs: [0]}",
+fn settings_that_cannot_work_are_refused() {
+    let mps = CLEAN.replace("timeSlicing", "mps");
+    assert_eq!(read(&mps).report, Report::default());
+    for (more, word) in [
+        ("flags: {migStrategy: mixed}", "mixed"),
+        ("gpuslice: {time: measured}", "no turns"),
+        ("gpuslice: {timeSlice: long}", "no turns"),
+        ("  timeSlicing: {resources: [{name: gpu, replicas: 2}]}", "overlaps"),
+        ("imex: {channelIDs: [1]}", "channel 0"),
+        ("flags: {deviceDiscoveryStrategy: tegra}", "not supported"),
+        (
+            "flags: {plugin: {deviceListStrategy: cdi-annotations, cdiAnnotationPrefix: cdi}}",
+            "slash",
+        ),
     ] {
-        let errors = read(text).report.errors;
-        assert!(
-            matches!(&errors[..], [only] if only.message.ends_with("not supported yet")),
-            "{errors:?}"
-        );
+        let errors = read(format!("{mps}{more}")).report.errors;
+        assert!(matches!(&errors[..], [only] if only.to_string().contains(word)), "{errors:?}");
+    }
+}
+
+#[test]
+fn gkes_file_is_checked_like_any_other() {
+    let sharing = |inner: &str| format!("{{\n\"GPUSharingConfig\": {{{inner}}}}}");
+    assert_refused(
+        &sharing(r#""GPUSharingStrategy": "mps""#),
+        Some(2),
+        &["MaxSharedClientsPerGPU"],
+    );
+    assert_refused(&sharing(r#""MaxSharedClientsPerGPU": 2"#), Some(2), &["GPUSharingStrategy"]);
+    assert_refused(r#"{"MaxTimeSharedClientsPerGPU": 49}"#, Some(1), &["48"]);
+    assert_refused(
+        r#"{"GPUPartitonSize": "1g.5gb"}"#,
+        Some(1),
+        &["did you mean `GPUPartitionSize`"],
+    );
+    let unset = read(sharing(r#""GPUSharingStrategy": "", "MaxSharedClientsPerGPU": 0"#));
+    assert_eq!((unset.config.rules, unset.report), Default::default());
+}
+
+#[test]
+fn helm_values_give_their_profiles() {
+    let values = format!(
+        "devicePlugin:\n config:\n  default: b\n  data:\n   a: 'version: v1'\n   b: |\n{}",
+        indent(CLEAN, "    ")
+    );
+    assert_eq!(read(values).config.rules[0].replicas, 4);
+}
+
+#[test]
+fn a_mistake_in_mig_layouts_has_its_line() {
+    let file =
+        |selection: &str| format!("version: v1\nmig-configs:\n  one:\n  - {{{selection}}}\n");
+    let parse = |text: &str| layouts::parse(&Raw::File(text.into()));
+    for (selection, words) in [
+        ("devices: all, mig-enabled: true", "`mig-devices` is missing"),
+        ("devices: all, mig-enabled: false, mig-devices: {1g.5gb: 1}", "is false"),
+        ("devices: 0, mig-enabled: false", "[0, 1]"),
+        ("devices: all, mig-enable: false", "did you mean `mig-enabled`"),
+        ("devices: all, mig-enabled: false, device-filter: H100", "0x233010DE"),
+        ("devices: all, mig-enabled: true, mig-devices: {1g.5gb: -1}", "how many"),
+    ] {
+        for (text, line) in [(file(selection), 4), (config_map("layouts", &file(selection)), 10)] {
+            let error = parse(&text).unwrap_err();
+            assert!(error.line == Some(line) && error.to_string().contains(words), "{error}");
+        }
     }
 }
 
@@ -228,7 +282,7 @@ fn flags_beat_the_file_and_say_so() {
     let Parsed { config, report, .. } = read_with(&raw, &Selection::default(), &overrides);
     assert_eq!(config.mig_strategy, MigStrategy::Mixed);
     assert!(config.handover.pass_device_specs);
-    assert_eq!(config.time_slicing.rules[0].replicas, 7);
+    assert_eq!(config.rules[0].replicas, 7);
     assert_eq!(report.warnings.iter().filter_map(|it| it.line).collect::<Vec<_>>(), [5, 8]);
 }
 
@@ -239,6 +293,6 @@ proptest! {
     fn one_slip_never_turns_sharing_off_silently(at in 0..CLEAN.len(), cut in 0..3usize, put in "[ -~\n\t]{0,2}") {
         let end = (at + cut).min(CLEAN.len());
         let Parsed { config, report, .. } = read(format!("{}{put}{}", &CLEAN[..at], &CLEAN[end..]));
-        prop_assert!(!config.time_slicing.rules.is_empty() || report != Report::default());
+        prop_assert!(!config.rules.is_empty() || report != Report::default());
     }
 }

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use gpuslice_config::layouts::PciId;
 use serde::{Deserialize, Serialize};
 
 use crate::health::Probe;
+use crate::mig::geometry::Geometry;
 
 pub const MIB: u64 = 1 << 20;
 
-/// Whatever the driver would not say is `None`. Stored in the state file.
+/// A device: a whole GPU, or a MIG instance, which has its own UUID and memory and otherwise its
+/// parent's facts. Whatever the driver would not say is `None`. Stored in the state file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     pub index: u32,
@@ -27,6 +30,85 @@ pub struct Gpu {
     /// By the other GPU's UUID.
     #[serde(skip)]
     pub links: BTreeMap<String, Link>,
+    #[serde(skip)]
+    pub pci_id: Option<PciId>,
+    /// Whether its compute mode admits one process only, as MPS wants.
+    #[serde(skip)]
+    pub is_exclusive: bool,
+    #[serde(skip)]
+    pub geometry: Option<Geometry>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<Instance>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Instance {
+    /// Its GPU's UUID.
+    pub parent: String,
+    /// Among that GPU's instances.
+    pub index: u32,
+    pub gpu_instance_id: u32,
+    /// Such as `1g.10gb`, `1g.10gb+me` or `1c.3g.40gb`.
+    pub profile: String,
+    pub attributes: Attributes,
+    /// The `N` of each `/dev/nvidia-caps/nvidia-capN` that gives access to it.
+    pub capability_minors: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attributes {
+    pub gpu_slices: u32,
+    /// Fewer than `gpu_slices` where several instances share one GPU instance and its memory.
+    pub compute_slices: u32,
+    pub memory_mib: u64,
+    pub multiprocessors: u32,
+    /// In the order of [`ENGINES`].
+    pub engines: [u32; 5],
+}
+
+pub const ENGINES: [&str; 5] = ["copy", "decoder", "encoder", "jpeg", "ofa"];
+
+impl Gpu {
+    /// `3`, or `3:1` for an instance.
+    pub fn place(&self) -> String {
+        place(self.index, self.instance.as_ref().map(|it| it.index))
+    }
+
+    /// The UUID of the physical GPU.
+    pub fn card(&self) -> &str {
+        self.instance.as_ref().map_or(&self.uuid, |instance| &instance.parent)
+    }
+
+    pub fn is_in_mig_mode(&self) -> bool {
+        matches!(self.mig, Mig::Enabled { .. })
+    }
+
+    pub fn instance_of(&self, uuid: String, memory: Option<Memory>, instance: Instance) -> Self {
+        Self {
+            uuid,
+            memory,
+            mig: Mig::Unsupported,
+            links: BTreeMap::new(),
+            geometry: None,
+            instance: Some(Instance { parent: self.uuid.clone(), ..instance }),
+            ..self.clone()
+        }
+    }
+
+    /// Less the driver's reserve. Instances that share memory get it by their compute slices.
+    pub fn usable_bytes(&self) -> Option<u64> {
+        let usable = self.memory?.bytes_per_slot(1);
+        match self.instance.as_ref().map(|it| it.attributes) {
+            Some(it) if it.compute_slices < it.gpu_slices => {
+                Some(usable / u64::from(it.gpu_slices) * u64::from(it.compute_slices))
+            }
+            _ => Some(usable),
+        }
+    }
+}
+
+pub fn place(index: u32, instance: Option<u32>) -> String {
+    instance.map_or(index.to_string(), |instance| format!("{index}:{instance}"))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +161,7 @@ pub struct Host {
     pub cuda_version: Option<u32>,
     /// Set in a guest with a virtual GPU.
     pub vgpu: Option<VirtualGpu>,
+    pub has_imex_channel: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -91,6 +174,7 @@ pub struct VirtualGpu {
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
     pub host: Host,
+    /// Whole GPUs and instances.
     pub gpus: Vec<Gpu>,
     /// The indices that the driver counts but cannot identify.
     pub unreadable: BTreeMap<u32, Probe>,

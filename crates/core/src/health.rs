@@ -19,6 +19,8 @@ struct XidSet {
 pub struct Checks {
     disabled: XidSet,
     enabled: XidSet,
+    /// From the config, so these may change.
+    critical: Vec<u64>,
 }
 
 impl Checks {
@@ -42,15 +44,16 @@ impl Checks {
         let checks = Self {
             disabled: read("DP_DISABLE_HEALTHCHECKS", disable),
             enabled: read("DP_ENABLE_HEALTHCHECKS", enable),
+            critical: Vec::new(),
         };
         (checks, warnings)
     }
 
     pub fn counts(&self, cause: &Cause) -> bool {
-        let Self { disabled, enabled } = self;
+        let Self { disabled, enabled, critical } = self;
         match cause {
             _ if enabled.all => true,
-            Cause::Xid(xid) if enabled.listed.contains(xid) => true,
+            Cause::Xid(xid) if enabled.listed.contains(xid) || critical.contains(xid) => true,
             Cause::Xid(xid) => {
                 !disabled.all && !disabled.listed.contains(xid) && !HARMLESS_XIDS.contains(xid)
             }
@@ -119,6 +122,16 @@ pub struct Health {
 impl Health {
     pub fn new(checks: Checks, faults: BTreeMap<String, Fault>) -> Self {
         Self { checks, faults, bad_probes: BTreeMap::new() }
+    }
+
+    pub fn set_critical_xids(&mut self, xids: Vec<u64>) {
+        self.checks.critical = xids;
+    }
+
+    /// An instance's fault outlives it, since one made in its place has its UUID and its memory.
+    pub fn forget_cured(&mut self, is_present: impl Fn(&str) -> bool, epoch: &Epoch) {
+        self.faults.retain(|uuid, fault| is_present(uuid) || !epoch.is_after(&fault.epoch));
+        self.bad_probes.retain(|uuid, _| is_present(uuid));
     }
 
     pub fn record(&mut self, uuid: &str, cause: Cause, epoch: &Epoch) {

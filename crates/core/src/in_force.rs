@@ -1,5 +1,7 @@
 //! Which config is in force: the current one if it is good, and else the last good one.
 
+use std::collections::BTreeSet;
+
 use gpuslice_config::{Config, Diagnostic, Overrides, Profile, Raw, Selection, Source, quote};
 
 use crate::hardware::Gpu;
@@ -13,6 +15,8 @@ pub struct InForce {
     source: Result<Source, Diagnostic>,
     last_good: Option<Profile>,
     plan: Option<Plan>,
+    /// With no plan in force, the one that the GPUs' partitions rule out.
+    clashing: Option<Plan>,
     errors: Vec<Diagnostic>,
     /// How many times a different set of errors has been found.
     pub refusals: u64,
@@ -28,6 +32,7 @@ impl InForce {
             source,
             last_good,
             plan: None,
+            clashing: None,
             errors: Vec::new(),
             refusals: 0,
         }
@@ -61,18 +66,19 @@ impl InForce {
         parsed.find(|parsed| parsed.report.errors.is_empty()).unwrap_or_else(flags_alone).config
     }
 
-    pub fn reconsider(&mut self, gpus: &[Gpu]) -> Vec<Notice> {
-        let attempt = |profile: Profile| match Plan::new(&profile, &self.overrides, gpus) {
-            plan if plan.report.errors.is_empty() => Ok((profile, plan)),
-            plan => Err(plan.report.errors),
+    pub fn reconsider(&mut self, gpus: &[Gpu], changing: &BTreeSet<String>) -> Vec<Notice> {
+        let plan_of = |profile: &Profile| Plan::new(profile, &self.overrides, gpus, changing);
+        let is_good = |(_, plan): &(Profile, Plan)| plan.report.errors.is_empty();
+        let current = self.current().map(|profile| (profile.clone(), plan_of(&profile)));
+        let errors = match &current {
+            Ok((_, plan)) => plan.report.errors.clone(),
+            Err(problem) => vec![problem.clone()],
         };
-        let (chosen, errors) =
-            match self.current().map_err(|problem| vec![problem]).and_then(attempt) {
-                Ok(good) => (Some(good), Vec::new()),
-                Err(errors) => {
-                    (self.last_good.clone().and_then(|profile| attempt(profile).ok()), errors)
-                }
-            };
+        self.clashing =
+            current.as_ref().ok().map(|(_, plan)| plan).filter(|it| it.has_clash).cloned();
+        let last_good =
+            || self.last_good.clone().map(|profile| (profile.clone(), plan_of(&profile)));
+        let chosen = current.ok().filter(is_good).or_else(|| last_good().filter(is_good));
         let mut notices = Vec::new();
         if !errors.is_empty() && errors != self.errors {
             self.refusals += 1;
@@ -97,9 +103,7 @@ impl InForce {
         if recovered || !same_name || self.plan.as_ref() != Some(&plan) {
             let was_sharing = match (&self.plan, &self.last_good) {
                 (Some(earlier), _) => earlier.shares_anything(),
-                (None, Some(earlier)) => {
-                    Plan::new(earlier, &self.overrides, gpus).shares_anything()
-                }
+                (None, Some(earlier)) => plan_of(earlier).shares_anything(),
                 (None, None) => false,
             };
             notices.extend(announce(&profile, &plan, was_sharing));
@@ -110,6 +114,11 @@ impl InForce {
 
     pub fn plan(&self) -> Option<&Plan> {
         self.plan.as_ref()
+    }
+
+    /// What the labels describe: the plan in force, or else one that fails on a mix of MIG profiles.
+    pub fn labelled(&self) -> Option<&Plan> {
+        self.plan().or(self.clashing.as_ref())
     }
 
     pub fn offer(&self, uuid: &str) -> Option<&Offer> {

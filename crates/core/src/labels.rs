@@ -3,12 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use gpuslice_config::{MigStrategy, RESOURCE_PREFIX};
+use gpuslice_config::{Method, MigStrategy, RESOURCE_PREFIX};
 
-use crate::hardware::{Gpu, Host, MIB, Mig};
-use crate::plan::{Plan, is_display};
+use crate::hardware::{ENGINES, Gpu, Host, Instance, MIB, Mig};
+use crate::plan::{Offer, Plan, is_display, mig_name};
 
 pub type Labels = BTreeMap<String, String>;
+
+/// None removes the label.
+pub type LabelChanges = BTreeMap<String, Option<String>>;
 
 pub const TIMESTAMP: &str = "nvidia.com/gfd.timestamp";
 const LONGEST_VALUE: usize = 63;
@@ -25,37 +28,56 @@ impl Builder {
             label_value(&value.to_string(), LONGEST_VALUE),
         );
     }
+
+    /// What every kind of device has. `variant` follows the model in the product's name.
+    fn set_kind(&mut self, kind: &str, plan: &Plan, devices: &[&Gpu], variant: &str) {
+        let Some(first) = devices.first() else { return };
+        let densest = densest(plan, devices);
+        let is_marked = densest.is_some_and(|offer| offer.replicas > 1 && !offer.renamed);
+        let suffix = format!("{variant}{}", if is_marked { "-SHARED" } else { "" });
+        let model = label_value(&first.product, LONGEST_VALUE.saturating_sub(suffix.len()));
+        self.set(&format!("{kind}.product"), model + &suffix);
+        self.set(&format!("{kind}.count"), devices.len());
+        self.set(&format!("{kind}.replicas"), densest.map_or(0, |offer| offer.replicas));
+        self.set(&format!("{kind}.sharing-strategy"), strategy(densest));
+    }
+
+    fn set_instances(&mut self, kind: &str, plan: &Plan, devices: &[&Gpu], instance: &Instance) {
+        self.set_kind(kind, plan, devices, &format!("-MIG-{}", instance.profile.replace('+', ".")));
+        let it = instance.attributes;
+        self.set(&format!("{kind}.memory"), it.memory_mib);
+        self.set(&format!("{kind}.multiprocessors"), it.multiprocessors);
+        self.set(&format!("{kind}.slices.gi"), it.gpu_slices);
+        self.set(&format!("{kind}.slices.ci"), it.compute_slices);
+        for (engine, count) in ENGINES.into_iter().zip(it.engines) {
+            self.set(&format!("{kind}.engines.{engine}"), count);
+        }
+    }
+}
+
+fn densest<'a>(plan: &'a Plan, devices: &[&Gpu]) -> Option<&'a Offer> {
+    devices.iter().filter_map(|gpu| plan.offers.get(&gpu.uuid)).max_by_key(|offer| offer.replicas)
+}
+
+fn strategy(offer: Option<&Offer>) -> &'static str {
+    offer.and_then(|offer| offer.method).map_or("none", Method::name)
 }
 
 /// The labels that the GPU models and the config decide.
 pub fn of_plan(plan: &Plan, gpus: &[Gpu]) -> Labels {
     let mut labels = Builder::default();
-    let gpus: Vec<&Gpu> = gpus.iter().filter(|gpu| !is_display(gpu)).collect();
+    let (gpus, instances): (Vec<&Gpu>, Vec<&Gpu>) =
+        gpus.iter().filter(|gpu| !is_display(gpu)).partition(|gpu| gpu.instance.is_none());
     let alike =
         |gpu: &Gpu| gpus.iter().copied().filter(|it| it.product == gpu.product).collect::<Vec<_>>();
     // Labels have room for one model: the most numerous, and then the first.
     let Some(gpu) = gpus.iter().min_by_key(|gpu| Reverse(alike(gpu).len())) else {
         return labels.0;
     };
-    let model = alike(gpu);
-    let densest = model
-        .iter()
-        .filter_map(|gpu| plan.offers.get(&gpu.uuid))
-        .max_by_key(|offer| offer.replicas);
-    let replicas = densest.map_or(0, |offer| offer.replicas);
-    let suffix = if densest.is_some_and(|offer| offer.replicas > 1 && !offer.renamed) {
-        "-SHARED"
-    } else {
-        ""
-    };
-
-    labels.set("gpu.product", label_value(&gpu.product, LONGEST_VALUE - suffix.len()) + suffix);
-    labels.set("gpu.count", model.len());
-    labels.set("gpu.replicas", replicas);
-    labels
-        .set("gpu.sharing-strategy", if plan.shares_anything() { "time-slicing" } else { "none" });
+    labels.set_kind("gpu", plan, &alike(gpu), "");
+    labels.set("gpu.sharing-strategy", strategy(densest(plan, &gpus)));
     labels.set("mig.capable", gpus.iter().any(|gpu| gpu.mig != Mig::Unsupported));
-    labels.set("mps.capable", false);
+    labels.set("mps.capable", plan.offers.values().any(|offer| offer.method == Some(Method::Mps)));
     if let Some(memory) = gpu.memory {
         labels.set("gpu.memory", memory.total_bytes / MIB);
     }
@@ -67,7 +89,42 @@ pub fn of_plan(plan: &Plan, gpus: &[Gpu]) -> Labels {
     if plan.config.mig_strategy != MigStrategy::None {
         labels.set("mig.strategy", plan.config.mig_strategy.name());
     }
+    let mut by_profile = BTreeMap::<&str, (&Instance, Vec<&Gpu>)>::new();
+    for (device, instance) in instances.iter().filter_map(|it| Some((*it, it.instance.as_ref()?))) {
+        by_profile.entry(&instance.profile).or_insert((instance, Vec::new())).1.push(device);
+    }
+    for (profile, (instance, devices)) in by_profile.iter().filter(|_| !plan.has_clash) {
+        match plan.config.mig_strategy {
+            MigStrategy::None => {}
+            MigStrategy::Single => labels.set_instances("gpu", plan, devices, instance),
+            MigStrategy::Mixed => labels.set_instances(&mig_name(profile), plan, devices, instance),
+        }
+    }
+    if plan.has_clash {
+        labels.set_kind("gpu", plan, &[gpu], "-MIG-INVALID");
+        ["gpu.count", "gpu.memory"].into_iter().for_each(|key| labels.set(key, 0));
+        labels.set("gpu.sharing-strategy", "");
+    }
     labels.0
+}
+
+/// The labels that GKE's pods select on. On GKE itself they are not ours, so none unless asked.
+pub fn of_gke(plan: &Plan, gpus: &[Gpu]) -> LabelChanges {
+    if !plan.config.labelling.gke {
+        return LabelChanges::new();
+    }
+    let offered: Vec<_> = gpus.iter().filter(|gpu| plan.offers.contains_key(&gpu.uuid)).collect();
+    let shared = densest(plan, &offered).and_then(|offer| Some((offer.method?, offer.replicas)));
+    let mut profiles = offered.iter().map(|gpu| Some(&gpu.instance.as_ref()?.profile));
+    let size = profiles.next().flatten().filter(|first| profiles.all(|it| it == Some(first)));
+    let name = |method| if method == Method::Mps { "mps" } else { "time-sharing" };
+    [
+        ("gpu-sharing-strategy", shared.map(|(method, _)| name(method).into())),
+        ("max-shared-clients-per-gpu", shared.map(|(_, clients)| clients.to_string())),
+        ("gpu-partition-size", size.map(|size| size.replace('+', "."))),
+    ]
+    .map(|(key, value)| (format!("cloud.google.com/gke-{key}"), value))
+    .into()
 }
 
 /// The labels that only the machine itself can give.
@@ -154,11 +211,7 @@ pub fn is_ours(key: &str) -> bool {
 
 /// What to change on the Node; `None` removes. The timestamp moves only along with another
 /// change, so that a quiet node never writes to the API server.
-pub fn changes(
-    current: &Labels,
-    wanted: &Labels,
-    timestamp: Option<u64>,
-) -> BTreeMap<String, Option<String>> {
+pub fn changes(current: &Labels, wanted: &Labels, timestamp: Option<u64>) -> LabelChanges {
     let stale = current
         .keys()
         .filter(|key| is_ours(key) && *key != TIMESTAMP && !wanted.contains_key(*key));

@@ -10,6 +10,8 @@ pub mod health;
 pub mod holders;
 pub mod in_force;
 pub mod labels;
+pub mod mig;
+pub mod mps;
 pub mod node;
 pub mod notice;
 pub mod placement;

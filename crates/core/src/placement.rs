@@ -22,6 +22,8 @@ pub struct Request<'a> {
 struct Candidate<'a> {
     gpu: &'a Gpu,
     replicas: usize,
+    /// The slots of this resource on its physical GPU.
+    card_slots: usize,
     /// Highest replica first, so that `pop` gives the lowest.
     free: Vec<(Option<u32>, &'a str)>,
     picked: usize,
@@ -32,7 +34,7 @@ pub fn prefer(request: &Request, plan: &Plan, gpus: &[Gpu]) -> Vec<String> {
     let mut candidates = candidates(request, plan, gpus);
     let mut chosen = request.must_include.to_vec();
     let missing = request.size.saturating_sub(chosen.len());
-    if candidates.iter().all(|candidate| candidate.replicas == 1) {
+    if candidates.iter().all(|it| it.replicas == 1 && it.gpu.instance.is_none()) {
         chosen.extend(best_connected(&candidates, missing).map(String::from));
     } else {
         let picks = (0..missing)
@@ -49,10 +51,19 @@ fn candidates<'a>(request: &Request<'a>, plan: &Plan, gpus: &'a [Gpu]) -> Vec<Ca
         gpus.iter().enumerate().map(|(at, gpu)| (gpu.uuid.as_str(), at)).collect();
     let replicas =
         |gpu: &Gpu| plan.offers.get(&gpu.uuid).map_or(1, |offer| offer.replicas as usize);
-    let mut all: Vec<_> = gpus
-        .iter()
-        .map(|gpu| Candidate { gpu, replicas: replicas(gpu), free: Vec::new(), picked: 0 })
-        .collect();
+    let resource = |gpu: &Gpu| plan.offers.get(&gpu.uuid).map(|offer| &offer.resource);
+    let mut card_slots = HashMap::<_, usize>::new();
+    gpus.iter().for_each(|gpu| {
+        *card_slots.entry((gpu.card(), resource(gpu))).or_default() += replicas(gpu)
+    });
+    let candidate = |gpu: &'a Gpu| Candidate {
+        gpu,
+        replicas: replicas(gpu),
+        card_slots: card_slots.get(&(gpu.card(), resource(gpu))).copied().unwrap_or(1),
+        free: Vec::new(),
+        picked: 0,
+    };
+    let mut all: Vec<_> = gpus.iter().map(candidate).collect();
     for id in request.available.iter().filter(|id| !request.must_include.contains(id)) {
         let (uuid, replica) = split_id(id);
         position.get(uuid).into_iter().for_each(|&at| all[at].free.push((replica, id)));
@@ -73,20 +84,30 @@ fn pick<'a>(
     placement: Placement,
     missing: usize,
 ) -> Option<&'a str> {
-    let best = candidates.iter_mut().filter(|candidate| !candidate.free.is_empty()).min_by_key(
-        |candidate| {
-            let grouping = match placement.same_gpu {
-                true => (
-                    usize::from(candidate.picked == 0),
-                    missing.saturating_sub(candidate.free.len()),
-                ),
-                false => (candidate.picked, 0),
-            };
-            // A fraction, since GPUs under one name may differ in their number of slots.
-            let emptiness = (candidate.free.len() as i64) * 1_000_000 / candidate.replicas as i64;
-            (grouping, if placement.packed { emptiness } else { -emptiness })
-        },
-    )?;
+    // Picked and free slots by physical GPU. A whole GPU is its own.
+    let mut cards = HashMap::<&str, (usize, usize)>::new();
+    for Candidate { gpu, picked, free, .. } in candidates.iter() {
+        let card = cards.entry(gpu.card()).or_default();
+        *card = (card.0 + picked, card.1 + free.len());
+    }
+    let grouping = |picked: usize, free: usize| match placement.same_gpu {
+        true => (usize::from(picked == 0), missing.saturating_sub(free)),
+        false => (picked, 0),
+    };
+    // A fraction, since devices under one name may differ in their number of slots.
+    let load = |free: usize, slots: usize| {
+        let emptiness = free as i64 * 1_000_000 / slots as i64;
+        if placement.packed { emptiness } else { -emptiness }
+    };
+    let best = candidates.iter_mut().filter(|it| !it.free.is_empty()).min_by_key(|it| {
+        let (card_picked, card_free) = cards.get(it.gpu.card()).copied().unwrap_or_default();
+        (
+            grouping(it.picked, it.free.len()),
+            grouping(card_picked, card_free),
+            load(it.free.len(), it.replicas),
+            load(card_free, it.card_slots),
+        )
+    })?;
     best.picked += 1;
     best.free.pop().map(|(_, id)| id)
 }

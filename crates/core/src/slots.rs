@@ -56,7 +56,8 @@ pub fn split_id(id: &str) -> (&str, Option<u32>) {
 pub enum State {
     /// The only state that the kubelet sees as healthy, whether or not the slot is held.
     Offered,
-    /// In the plan, but pods admitted under an earlier one still take up its room.
+    /// In the plan, but pods admitted under an earlier one still take up its room, or its device
+    /// is not ready for tenants.
     Withheld,
     /// No longer in the plan; listed until nobody holds it.
     Draining,
@@ -75,6 +76,7 @@ pub struct Wanted<'a> {
     pub uuid: &'a str,
     pub offer: Option<&'a Offer>,
     pub faulty: bool,
+    pub paused: bool,
     /// The further slots' worth of memory that holders of earlier, larger budgets take up.
     pub overhang: usize,
 }
@@ -115,7 +117,7 @@ impl Slots {
             // next pod the moment it came free, and the GPU would never drain.
             let mut room = (offer.replicas as usize)
                 .checked_sub(held.len() + gpu.overhang)
-                .filter(|_| !blocked);
+                .filter(|_| !blocked && !gpu.paused);
             for replica in 0..offer.replicas {
                 let replica = Some(replica).filter(|_| offer.replicas > 1);
                 let slot = Slot { gpu: gpu.uuid.into(), resource: offer.resource.clone(), replica };

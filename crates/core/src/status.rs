@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use gpuslice_config::Diagnostic;
 use serde::Serialize;
 
-use crate::hardware::Gpu;
+use crate::hardware::{Gpu, Instance};
 use crate::holders::Container;
 use crate::in_force::joined;
+use crate::mig::partitioner::Progress;
 use crate::node::Node;
 use crate::slots::State;
 
@@ -18,6 +19,8 @@ pub struct Status {
     pub gpus: Vec<GpuStatus>,
     /// The driver's error, by index.
     pub unidentified_gpus: BTreeMap<u32, String>,
+    /// Only while the agent has a MIG layout to keep.
+    pub mig: Option<Progress>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -49,10 +52,15 @@ pub struct GpuStatus {
     pub index: u32,
     pub uuid: String,
     pub product: String,
+    pub instance: Option<Instance>,
     pub resource: Option<String>,
+    /// `time-slicing` or `mps`, if it is shared.
+    pub sharing: Option<&'static str>,
     pub replicas: u32,
     pub memory_per_slot_bytes: Option<u64>,
     pub fault: Option<String>,
+    /// Why a sound device takes no new tenant.
+    pub paused: Option<String>,
     pub slots: SlotCounts,
     pub holders: Vec<Holder>,
 }
@@ -109,7 +117,13 @@ impl Status {
             .filter(|_| node.host.is_some())
             .map(|gpu| gpu_status(node, gpu))
             .collect();
-        Self { config, resources, gpus, unidentified_gpus: node.unidentified.clone() }
+        Self {
+            config,
+            resources,
+            gpus,
+            unidentified_gpus: node.unidentified.clone(),
+            mig: node.partitioning(),
+        }
     }
 
     pub fn config_problem(&self) -> Option<String> {
@@ -136,7 +150,10 @@ fn gpu_status(node: &Node, gpu: &Gpu) -> GpuStatus {
         resource: offer.map(|offer| offer.resource.clone()),
         replicas: offer.map_or(0, |offer| offer.replicas),
         memory_per_slot_bytes: offer.and_then(|it| node.config.plan()?.budget(gpu, 1, it.replicas)),
-        fault: node.health.problem(&gpu.uuid),
+        fault: node.problem(gpu),
+        paused: node.pauses.get(&gpu.uuid).cloned(),
+        instance: gpu.instance.clone(),
+        sharing: offer.and_then(|offer| Some(offer.method?.name())),
         slots,
         holders: holders.collect(),
     }

@@ -42,37 +42,39 @@ enum Kind {
 }
 
 /// Names (the first, then its aliases), variables, kind, and the config key that it overrides.
-type Flag = (&'static [&'static str], &'static [&'static str], Kind, Option<&'static str>);
+type Flag = (&'static [&'static str], &'static [&'static str], Kind, &'static str);
 
 #[rustfmt::skip]
-const FLAGS: [Flag; 22] = {
+const FLAGS: [Flag; 24] = {
     use Kind::*;
     [
-        (&["mig-strategy"], &["MIG_STRATEGY"], Value, Some("flags.migStrategy")),
-        (&["fail-on-init-error"], &["FAIL_ON_INIT_ERROR"], Switch, Some("flags.failOnInitError")),
-        (&["driver-root", "nvidia-driver-root"], &["NVIDIA_DRIVER_ROOT"], Value, Some("flags.nvidiaDriverRoot")),
-        (&["dev-root", "nvidia-dev-root"], &["NVIDIA_DEV_ROOT"], Value, Some("flags.nvidiaDevRoot")),
-        (&["gdrcopy-enabled"], &["GDRCOPY_ENABLED"], Switch, Some("flags.gdrcopyEnabled")),
-        (&["gds-enabled"], &["GDS_ENABLED"], Switch, Some("flags.gdsEnabled")),
-        (&["mofed-enabled"], &["MOFED_ENABLED"], Switch, Some("flags.mofedEnabled")),
-        (&["mps-root"], &["MPS_ROOT"], Value, Some("flags.mpsRoot")),
-        (&["device-discovery-strategy"], &["DEVICE_DISCOVERY_STRATEGY"], Value, Some("flags.deviceDiscoveryStrategy")),
-        (&["pass-device-specs"], &["PASS_DEVICE_SPECS"], Switch, Some("flags.plugin.passDeviceSpecs")),
-        (&["device-list-strategy"], &["DEVICE_LIST_STRATEGY"], List, Some("flags.plugin.deviceListStrategy")),
-        (&["device-id-strategy"], &["DEVICE_ID_STRATEGY"], Value, Some("flags.plugin.deviceIDStrategy")),
+        (&["mig-strategy"], &["MIG_STRATEGY"], Value, "flags.migStrategy"),
+        (&["fail-on-init-error"], &["FAIL_ON_INIT_ERROR"], Switch, "flags.failOnInitError"),
+        (&["driver-root", "nvidia-driver-root"], &["NVIDIA_DRIVER_ROOT"], Value, "flags.nvidiaDriverRoot"),
+        (&["dev-root", "nvidia-dev-root"], &["NVIDIA_DEV_ROOT"], Value, "flags.nvidiaDevRoot"),
+        (&["gdrcopy-enabled"], &["GDRCOPY_ENABLED"], Switch, "flags.gdrcopyEnabled"),
+        (&["gds-enabled"], &["GDS_ENABLED"], Switch, "flags.gdsEnabled"),
+        (&["mofed-enabled"], &["MOFED_ENABLED"], Switch, "flags.mofedEnabled"),
+        (&["mps-root"], &["MPS_ROOT"], Value, "flags.mpsRoot"),
+        (&["device-discovery-strategy"], &["DEVICE_DISCOVERY_STRATEGY"], Value, "flags.deviceDiscoveryStrategy"),
+        (&["pass-device-specs"], &["PASS_DEVICE_SPECS"], Switch, "flags.plugin.passDeviceSpecs"),
+        (&["device-list-strategy"], &["DEVICE_LIST_STRATEGY"], List, "flags.plugin.deviceListStrategy"),
+        (&["device-id-strategy"], &["DEVICE_ID_STRATEGY"], Value, "flags.plugin.deviceIDStrategy"),
         (&["shared-devices-allocation-policy"], &["SHARED_DEVICES_ALLOCATION_POLICY"], Value,
-            Some("flags.plugin.sharedDevicesAllocationPolicy")),
+            "flags.plugin.sharedDevicesAllocationPolicy"),
         (&["driver-root-ctr-path", "container-driver-root"], &["DRIVER_ROOT_CTR_PATH", "CONTAINER_DRIVER_ROOT"], Value,
-            Some("flags.plugin.containerDriverRoot")),
-        (&["cdi-annotation-prefix"], &["CDI_ANNOTATION_PREFIX"], Value, Some("flags.plugin.cdiAnnotationPrefix")),
+            "flags.plugin.containerDriverRoot"),
+        (&["cdi-annotation-prefix"], &["CDI_ANNOTATION_PREFIX"], Value, "flags.plugin.cdiAnnotationPrefix"),
         (&["nvidia-cdi-hook-path", "nvidia-ctk-path"], &["NVIDIA_CDI_HOOK_PATH", "NVIDIA_CTK_PATH"], Value,
-            Some("flags.plugin.nvidiaCTKPath")),
-        (&["cdi-feature-flags"], &["CDI_FEATURE_FLAGS"], List, None),
-        (&["cdi-disable-hooks"], &["CDI_DISABLE_HOOKS"], List, None),
-        (&["imex-channel-ids"], &["IMEX_CHANNEL_IDS"], List, Some("imex.channelIDs")),
-        (&["imex-required"], &["IMEX_REQUIRED"], Switch, Some("imex.required")),
-        (&["no-timestamp"], &["GFD_NO_TIMESTAMP"], Switch, Some("flags.gfd.noTimestamp")),
-        (&["machine-type-file"], &["GFD_MACHINE_TYPE_FILE"], Value, Some("flags.gfd.machineTypeFile")),
+            "flags.plugin.nvidiaCTKPath"),
+        (&["cdi-feature-flags"], &["CDI_FEATURE_FLAGS"], List, "flags.plugin.cdiFeatureFlags"),
+        (&["cdi-disable-hooks"], &["CDI_DISABLE_HOOKS"], List, "flags.plugin.cdiDisableHooks"),
+        (&["gke-labels"], &["GPUSLICE_GKE_LABELS"], Switch, "gpuslice.gkeLabels"),
+        (&["driver-folder"], &["GPUSLICE_DRIVER_FOLDER"], Value, "gpuslice.driverFolder"),
+        (&["imex-channel-ids"], &["IMEX_CHANNEL_IDS"], List, "imex.channelIDs"),
+        (&["imex-required"], &["IMEX_REQUIRED"], Switch, "imex.required"),
+        (&["no-timestamp"], &["GFD_NO_TIMESTAMP"], Switch, "flags.gfd.noTimestamp"),
+        (&["machine-type-file"], &["GFD_MACHINE_TYPE_FILE"], Value, "flags.gfd.machineTypeFile"),
     ]
 };
 
@@ -82,13 +84,16 @@ struct NvidiaFlags(Vec<Override>);
 impl Args for NvidiaFlags {
     fn augment_args(command: Command) -> Command {
         command.args(FLAGS.map(|(names, variables, kind, key)| {
-            let effect = key.map_or("Used only with CDI".into(), |key| format!("Overrides {key}"));
             let flag = Arg::new(names[0])
                 .long(names[0])
                 .visible_aliases(&names[1..])
                 .action(ArgAction::Append)
-                .help(format!("{effect} [env: {}]", variables.join(", ")))
-                .help_heading("NVIDIA's flags");
+                .help(format!("Overrides {key} [env: {}]", variables.join(", ")))
+                .help_heading(if key.starts_with("gpuslice.") {
+                    "Options"
+                } else {
+                    "NVIDIA's flags"
+                });
             match kind {
                 Kind::Switch => flag
                     .value_name("BOOL")
@@ -109,8 +114,7 @@ impl Args for NvidiaFlags {
 impl FromArgMatches for NvidiaFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut overrides = Vec::new();
-        for (names, variables, kind, key) in FLAGS {
-            let Some(path) = key else { continue };
+        for (names, variables, kind, path) in FLAGS {
             let mut given: Vec<String> =
                 matches.get_many(names[0]).into_iter().flatten().cloned().collect();
             let value = if kind == Kind::List { Some(given.join(",")) } else { given.pop() };

@@ -5,6 +5,7 @@ mod config_flags;
 mod doctor;
 mod fleet;
 mod gpu_check;
+mod preview;
 mod scenes;
 mod stand_ins;
 mod terminal;
@@ -25,6 +26,8 @@ use commands::{
 enum Command {
     /// Serve this node's GPUs to the kubelet
     Agent(Box<agent::Args>),
+    /// Run the MPS daemons that the agent asks for
+    MpsDaemon(Box<commands::mps_daemon::Args>),
     /// Check a config offline and show what it gives on some hardware
     Plan(Box<plan::Args>),
     /// Run a command as a tenant of a standalone agent
@@ -53,6 +56,9 @@ enum Command {
     Workload(workload::Args),
     #[command(hide = true)]
     SimSweep(sim::SweepArgs),
+    /// For an init container, since the Operator's runtime must be there before a container is made.
+    #[command(hide = true)]
+    AwaitOperator(agent::NodeFlags),
 }
 
 fn main() -> ExitCode {
@@ -62,6 +68,8 @@ fn main() -> ExitCode {
     let succeeded = |()| ExitCode::SUCCESS;
     let outcome = match Command::parse() {
         Command::Agent(args) => agent::run(*args).map(succeeded),
+        Command::MpsDaemon(args) => commands::mps_daemon::run(*args).map(succeeded),
+        Command::AwaitOperator(flags) => flags.begin(&mut Default::default()).map(succeeded),
         Command::Plan(args) => plan::run(*args),
         Command::Run(args) => run::run(args),
         Command::Top(args) => commands::top::run(args).map(succeeded),

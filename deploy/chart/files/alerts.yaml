@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: A GPU of {{ $labels.node }} is out of service.
           description: "`gpuslice doctor` names the fault and how to clear it."
+      - alert: GPUPaused
+        expr: gpuslice_gpu_paused == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ $labels.node }} takes no new pod.
+          description: "`gpuslice doctor` says what it waits for."
       - alert: GPUSliceAgentNotReady
         expr: gpuslice_ready == 0 or (up == 0 and on (job, instance) last_over_time(gpuslice_ready[1h]))
         for: 10m

@@ -29,8 +29,11 @@ labels:
 {{- end }}
 {{- with .Values.replicas }}
   {{- $slicing := pick $.Values "renameByDefault" "failRequestsGreaterThanOne" }}
+  {{- $isMps := eq $.Values.strategy "mps" }}
+  {{- $fails := $.Values.failRequestsGreaterThanOne }}
+  {{- $_ := set $slicing "failRequestsGreaterThanOne" (kindIs "bool" $fails | ternary $fails $isMps) }}
   {{- $_ := set $slicing "resources" (list (dict "name" "nvidia.com/gpu" "replicas" (int .))) }}
-  {{- $profile := dict "version" "v1" "sharing" (dict "timeSlicing" $slicing) }}
+  {{- $profile := dict "version" "v1" "sharing" (dict ($isMps | ternary "mps" "timeSlicing") $slicing) }}
   {{- $own := dict }}
   {{- if eq (toString $.Values.memory) "limited" }}
     {{- $own = dict "memory" "limited" "multiSlot" "same-gpu" "onViolation" ($.Values.evict | default false | ternary "evict" "report") }}
@@ -53,19 +56,53 @@ labels:
 {{- toYaml $profiles }}
 {{- end }}
 
-{{/* Not empty if the values or any profile ask for volume mounts. */}}
-{{- define "gpuslice.usesVolumeMounts" -}}
-{{- $profiles := .Values.config.map }}
-{{- with .Values.config.name }}
+{{/* What the values and the profiles call for, as JSON. Profiles are only searched for words. */}}
+{{- define "gpuslice.needs" -}}
+{{- $values := .Values }}
+{{- $profiles := $values.config.map }}
+{{- with $values.config.name }}
   {{- $profiles = (lookup "v1" "ConfigMap" $.Release.Namespace .).data }}
 {{- end }}
-{{- regexFind "(?i)volume[-_]?mounts" (.Values.deviceListStrategy | default (toJson $profiles)) }}
+{{- $text := toJson $profiles }}
+{{- $strategies := $values.deviceListStrategy | default $text }}
+{{- $cdi := regexMatch "(?i)cdi[-_]?(cri|annotations)" $strategies }}
+{{- $partition := not (empty (or $values.mig.partition $values.mig.configMap $values.mig.default $values.migProfile)) }}
+{{- $mig := regexMatch "(?i)mig[-_]?strategy[^a-z]*(single|mixed)" ($values.migStrategy | empty | ternary $text (print "migStrategy " $values.migStrategy)) }}
+{{- $mps := or (eq $values.strategy "mps") (regexMatch "(?i)(\\\\n|[ {,\"])mps[\\\\\"]*:" $text) }}
+{{- $driverRoot := $values.gpuOperator | ternary "" (or $values.gke.driverFolder $values.nvidiaDriverRoot (and $cdi (not $values.simulator.enabled) | ternary "/" "")) }}
+{{- toJson (dict
+  "volumeMounts" (regexMatch "(?i)volume[-_]?mounts" $strategies)
+  "cdi" $cdi
+  "partition" $partition
+  "mig" (or $mig $partition (not (empty $values.gke.gpuConfig)))
+  "mps" (kindIs "bool" $values.mps.enabled | ternary $values.mps.enabled $mps)
+  "driverRoot" $driverRoot
+  "privileged" (not (empty (or $values.compatWithCPUManager $cdi $partition $values.gpuOperator $values.gke.driverFolder)))) }}
 {{- end }}
 
 {{- define "gpuslice.checkValues" -}}
 {{- $config := .Values.config }}
-{{- if gt (len (compact (list .Values.replicas $config.name $config.map))) 1 }}
-  {{- fail "set only one of replicas, config.name and config.map" }}
+{{- if gt (len (compact (list .Values.replicas $config.name $config.map .Values.gke.gpuConfig))) 1 }}
+  {{- fail "set only one of replicas, config.name, config.map and gke.gpuConfig" }}
+{{- end }}
+{{- $needs := include "gpuslice.needs" . | fromJson }}
+{{- if eq .Values.strategy "mps" }}
+  {{- if not .Values.replicas }}
+    {{- fail "strategy goes with replicas; otherwise set sharing.mps in the config" }}
+  {{- else if or .Values.migProfile (eq (toString .Values.migStrategy) "mixed") .Values.timeSlice (ne .Values.time "driver") }}
+    {{- fail "strategy=mps cannot be used with migProfile, migStrategy=mixed, time or timeSlice" }}
+  {{- else if or (gt (int .Values.replicas) 48) (not $needs.mps) }}
+    {{- fail "strategy=mps needs mps.enabled, and at most 48 replicas" }}
+  {{- end }}
+{{- end }}
+{{- if and .Values.migProfile (or .Values.mig.default (ne (.Values.migStrategy | default "single") "single")) }}
+  {{- fail "migProfile sets mig.default and migStrategy; leave those out, or set them in its place" }}
+{{- end }}
+{{- if and .Values.mig.evict (not $needs.partition) }}
+  {{- fail "mig.evict needs mig.partition" }}
+{{- end }}
+{{- if and .Values.simulator.enabled (or $needs.mps $needs.cdi) (not .Values.simulator.hostDir) }}
+  {{- fail "on the simulator, MPS and CDI need simulator.hostDir" }}
 {{- end }}
 {{- if and (or .Values.renameByDefault .Values.failRequestsGreaterThanOne) (not .Values.replicas) }}
   {{- fail "renameByDefault and failRequestsGreaterThanOne go with replicas; otherwise set them in the config" }}

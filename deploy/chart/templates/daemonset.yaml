@@ -2,8 +2,32 @@
 {{- $values := .Values }}
 {{- $hasProfiles := or $values.config.name $values.config.map }}
 {{- $hasConfig := or $hasProfiles $values.replicas }}
+{{- $needs := include "gpuslice.needs" . | fromJson }}
+{{- $simulatorDir := include "gpuslice.simulatorDir" . }}
+{{- $readOnly := dict "readOnly" true }}
+{{- $folders := concat (list
+  (dict "name" "device-plugins" "path" (print $values.kubeletDir "/device-plugins") "at" "/var/lib/kubelet/device-plugins" "type" "Directory")
+  (dict "name" "pod-resources" "path" (print $values.kubeletDir "/pod-resources") "at" "/var/lib/kubelet/pod-resources" "type" "Directory" "mount" $readOnly)
+  (dict "name" "state" "path" $values.stateDir "at" "/var/lib/gpuslice"))
+  (include "gpuslice.hostFolders" . | fromJsonArray) }}
+{{- if $needs.mps }}
+  {{- $folders = append $folders (dict "name" "mps" "path" $values.mps.root) }}
+{{- end }}
+{{- if $needs.cdi }}
+  {{- $folders = append $folders (dict "name" "cdi" "path" $values.cdi.dir "at" "/var/run/cdi") }}
+{{- end }}
+{{- $mountsToolkit := and $needs.cdi (not $values.simulator.enabled) }}
+{{- if $mountsToolkit }}
+  {{- $folders = append $folders (dict "name" "toolkit" "path" (dir $values.cdi.nvidiaCtk) "at" "/toolkit" "type" "Directory" "mount" $readOnly) }}
+{{- end }}
+{{- with $values.gke.gpuConfig }}
+  {{- $folders = append $folders (dict "name" "gpu-config" "path" (dir .) "at" "/gpu-config" "type" "Directory" "mount" $readOnly) }}
+{{- end }}
 {{- $overrides := dict
-  "MIG_STRATEGY" $values.migStrategy
+  "MIG_STRATEGY" (empty $values.migProfile | ternary $values.migStrategy "single")
+  "MPS_ROOT" ($needs.mps | ternary $values.mps.root nil)
+  "NVIDIA_MIG_MONITOR_DEVICES" ($needs.mig | ternary "all" nil)
+  "NVIDIA_MIG_CONFIG_DEVICES" ($needs.partition | ternary "all" nil)
   "FAIL_ON_INIT_ERROR" $values.failOnInitError
   "DEVICE_LIST_STRATEGY" $values.deviceListStrategy
   "DEVICE_ID_STRATEGY" $values.deviceIDStrategy
@@ -33,27 +57,14 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "gpuslice.fullname" . | quote }}
-      hostPID: {{ $values.hostPID }}
-      {{- range $key := list "runtimeClassName" "priorityClassName" "imagePullSecrets" "affinity" "tolerations" }}
-      {{- with get $values $key }}
-      {{ $key }}:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- end }}
+      {{- include "gpuslice.podSettings" . | nindent 6 }}
       nodeSelector:
         {{- merge (dict "kubernetes.io/os" "linux") $values.nodeSelector | toYaml | nindent 8 }}
-      {{- with $values.podSecurityContext }}
-      securityContext: {{ toJson . }}
-      {{- end }}
       containers:
         - name: agent
-          image: {{ print $values.image.repository ":" ($values.image.tag | default .Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ $values.image.pullPolicy }}
+          {{- include "gpuslice.image" . | nindent 10 }}
           command:
-            {{- if $values.simulator.enabled }}
-            {{- list "gpuslice" "sim" "--gpus" $values.simulator.gpus "--dir=/simulator/machine" "--" | toYaml | nindent 12 }}
-            {{- end }}
-            - gpuslice
+            {{- include "gpuslice.launcher" . | nindent 12 }}
             - agent
           args:
             - --listen={{ $values.port }}
@@ -71,12 +82,41 @@ spec:
             - --fallback-strategies={{ join "," $values.config.fallbackStrategies }}
             {{- else if $hasConfig }}
             - --config-file=/config/default
+            {{- else if $values.gke.gpuConfig }}
+            - {{ print "--config-file=/gpu-config/" (base $values.gke.gpuConfig) | quote }}
+            {{- end }}
+            {{- if $needs.partition }}
+            - --partition
+            {{- end }}
+            {{- with $values.mig.default | default (empty $values.migProfile | ternary "" (print "all-" $values.migProfile)) }}
+            - {{ print "--mig-config=" . | quote }}
+            {{- end }}
+            {{- if $values.mig.configMap }}
+            - --mig-config-file=/mig-config
+            {{- end }}
+            {{- if $values.mig.evict }}
+            - --mig-evict
+            {{- end }}
+            {{- if $needs.cdi }}
+            - --cdi-dir=/var/run/cdi
+            {{- end }}
+            {{- if $mountsToolkit }}
+            - {{ print "--nvidia-ctk=/toolkit/" (base $values.cdi.nvidiaCtk) | quote }}
+            {{- end }}
+            {{- if $values.gpuOperator }}
+            - --operator-validations=/run/nvidia/validations
+            {{- end }}
+            {{- if $values.gke.labels }}
+            - --gke-labels
+            {{- end }}
+            {{- with $values.gke.driverFolder }}
+            - {{ print "--driver-folder=" . | quote }}
             {{- end }}
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             {{- if $values.simulator.enabled }}
-            - {name: GPUSLICE_SIM_DIR, value: /simulator/machine}
+            - {name: GPUSLICE_SIM_DIR, value: {{ print $simulatorDir "/machine" | quote }}}
             {{- end }}
             {{- range $name, $value := $overrides }}
             {{- if not (kindIs "invalid" $value) }}
@@ -102,14 +142,14 @@ spec:
           securityContext:
             {{- if $values.securityContext }}
             {{- toYaml $values.securityContext | nindent 12 }}
-            {{- else if $values.compatWithCPUManager }}
+            {{- else if $needs.privileged }}
             privileged: true
             {{- else }}
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
-            {{- if or $values.timeSlice (include "gpuslice.usesVolumeMounts" .) }}
-            # For setting the time slice. A runtime set up for volume mounts also honours
-            # NVIDIA_VISIBLE_DEVICES only with this.
+            {{- if or $values.timeSlice $needs.volumeMounts $needs.mig }}
+            # For setting the time slice, and for seeing into MIG instances. A runtime set up for
+            # volume mounts also honours NVIDIA_VISIBLE_DEVICES only with this.
             capabilities: {drop: [ALL], add: [SYS_ADMIN]}
             {{- else }}
             capabilities: {drop: [ALL]}
@@ -117,37 +157,27 @@ spec:
             {{- end }}
             {{- end }}
           volumeMounts:
-            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
-            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
-            - {name: state, mountPath: /var/lib/gpuslice}
+            {{- include "gpuslice.mounts" $folders | indent 12 }}
             {{- if $hasConfig }}
             - {name: config, mountPath: /config, readOnly: true}
             {{- end }}
-            {{- if $values.nvidiaDriverRoot }}
-            - {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+            {{- if $values.mig.configMap }}
+            - {name: mig-config, mountPath: /mig-config, readOnly: true}
             {{- end }}
-            {{- if $values.simulator.enabled }}
-            - {name: simulator, mountPath: /simulator}
+            {{- if and $values.simulator.enabled (not $values.simulator.hostDir) }}
+            - {name: simulator, mountPath: {{ $simulatorDir }}}
             {{- end }}
       volumes:
-        {{- range list "device-plugins" "pod-resources" }}
-        - name: {{ . }}
-          hostPath: {path: {{ print $values.kubeletDir "/" . | quote }}, type: Directory}
-        {{- end }}
-        - name: state
-          hostPath: {path: {{ quote $values.stateDir }}, type: DirectoryOrCreate}
+        {{- include "gpuslice.volumes" $folders | indent 8 }}
         {{- if $hasConfig }}
         # Optional, so that the agent can start on its last good config if this is deleted.
         - name: config
           configMap: {name: {{ $values.config.name | default (include "gpuslice.fullname" .) | quote }}, optional: true}
         {{- end }}
-        {{- with $values.nvidiaDriverRoot }}
-        - name: driver-root
-          hostPath: {path: {{ quote . }}, type: Directory}
+        {{- with $values.mig.configMap }}
+        - name: mig-config
+          configMap: {name: {{ quote . }}, optional: true}
         {{- end }}
-        {{- if and $values.simulator.enabled $values.simulator.hostDir }}
-        - name: simulator
-          hostPath: {path: {{ quote $values.simulator.hostDir }}, type: DirectoryOrCreate}
-        {{- else if $values.simulator.enabled }}
+        {{- if and $values.simulator.enabled (not $values.simulator.hostDir) }}
         - {name: simulator, emptyDir: {}}
         {{- end }}

@@ -21,7 +21,7 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  {{- if .Values.evict }}
+  {{- if or .Values.evict .Values.mig.evict }}
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]

@@ -224,13 +224,15 @@ impl Drop for Release {
         }
         for line in [
             "kubectl delete pods --all",
-            "kubectl delete daemonset gpuslice -n kube-system --cascade=foreground",
+            "kubectl delete daemonset --all -n kube-system --cascade=foreground",
             "helm uninstall gpuslice -n kube-system",
             // Neither of those always waits, and the next test must not meet this agent.
             "kubectl delete pods -n kube-system --all",
             "kubectl delete configmap time-slicing -n kube-system",
             "kubectl delete events --all",
-            &format!("kubectl label node {NODE} nvidia.com/device-plugin.config-"),
+            &format!(
+                "kubectl label node {NODE} nvidia.com/device-plugin.config- nvidia.com/mig.config- nvidia.com/mig.config.state-"
+            ),
         ] {
             _ = attempt(line, "");
         }

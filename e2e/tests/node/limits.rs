@@ -57,13 +57,13 @@ fn await_answers(container: &str, expected: &[&str]) {
 }
 
 /// One more process in the pod's container.
-fn ask(pod: &str, steps: &str) -> String {
+pub fn ask(pod: &str, steps: &str) -> String {
     attempt(&format!("kubectl exec -i {pod} -- gpuslice workload"), steps)
         .unwrap()
         .replace('\n', " ")
 }
 
-fn events(pod: &str) -> String {
+pub fn events(pod: &str) -> String {
     run(&format!("kubectl get events --field-selector involvedObject.name={pod}"))
 }
 

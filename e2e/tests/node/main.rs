@@ -4,6 +4,7 @@
 mod cluster;
 mod doctor;
 mod limits;
+mod methods;
 mod monitoring;
 mod sharing;
 mod usage;

@@ -7,7 +7,7 @@ mod pods;
 
 use std::time::Duration;
 
-use gpuslice_core::labels::Labels;
+use gpuslice_core::labels::{LabelChanges, Labels};
 use gpuslice_core::notice::{Notice, PodRef};
 use kube::{Client, Config};
 use tokio::sync::{mpsc, watch};
@@ -22,7 +22,9 @@ const CONNECT_RETRY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WantedLabels {
-    pub labels: Labels,
+    /// None leaves feature discovery's labels as they are.
+    pub labels: Option<Labels>,
+    pub optional: LabelChanges,
     pub with_timestamp: bool,
 }
 

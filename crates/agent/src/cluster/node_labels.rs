@@ -1,10 +1,11 @@
-//! Watches this Node's labels: reads the one that picks the profile, and keeps ours in line.
+//! Watches this Node's labels: reads those that pick the profile and the MIG layout, and keeps ours in line.
 
 use std::pin::pin;
 use std::time::{Duration, UNIX_EPOCH};
 
 use futures_util::StreamExt;
 use gpuslice_core::labels::{self, Labels};
+use gpuslice_core::mig::partitioner::LAYOUT_LABEL;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{PartialObjectMeta, Patch};
 use kube::runtime::{WatchStreamExt, watcher};
@@ -40,9 +41,9 @@ pub async fn follow(
             match update {
                 Ok(watcher::Event::Apply(found) | watcher::Event::InitApply(found)) => {
                     let labels = found.metadata.labels.unwrap_or_default();
-                    inbox.send(Input::ProfileLabel(
-                        labels.get(profile_label).cloned().unwrap_or_default(),
-                    ));
+                    let [profile, layout] = [profile_label, LAYOUT_LABEL]
+                        .map(|key| labels.get(key).cloned().unwrap_or_default());
+                    inbox.send(Input::NodeLabels { profile, layout });
                     seen.send_replace(Some(labels));
                 }
                 Ok(watcher::Event::InitDone) if seen.borrow().is_none() => {
@@ -67,7 +68,11 @@ async fn write(
         let changes = match (&*current.borrow_and_update(), &*wanted.borrow_and_update()) {
             (Some(current), Some(wanted)) => {
                 let timestamp = UNIX_EPOCH.elapsed().ok().filter(|_| wanted.with_timestamp);
-                labels::changes(current, &wanted.labels, timestamp.map(|since| since.as_secs()))
+                let own = |it| labels::changes(current, it, timestamp.map(|since| since.as_secs()));
+                let mut changes = wanted.labels.as_ref().map(own).unwrap_or_default();
+                let optional = wanted.optional.clone().into_iter();
+                changes.extend(optional.filter(|(key, value)| current.get(key) != value.as_ref()));
+                changes
             }
             _ => Default::default(),
         };

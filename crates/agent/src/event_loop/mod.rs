@@ -1,5 +1,6 @@
 //! The one owner of the node's state. Everything that happens reaches it as an [`Input`].
 
+pub mod hardware;
 pub mod tenancy;
 
 use std::time::{Duration, Instant};
@@ -28,7 +29,7 @@ use crate::machine::Machine;
 use crate::metrics::calls::CallTimes;
 use crate::nvml::Report;
 use crate::plugin::Plugins;
-use crate::time_slices::TimeSlices;
+use hardware::Hands;
 use tenancy::Tenancy;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -48,8 +49,7 @@ pub struct Agent {
     /// None on a standalone agent.
     pub plugins: Option<Plugins>,
     pub tenancy: Tenancy,
-    pub time_slices: TimeSlices,
-    pub surveys: u64,
+    pub hands: Hands,
     pub cluster: Option<Cluster>,
     pub keeper: Option<Keeper>,
     pub awaited: Awaited,
@@ -83,6 +83,7 @@ impl Agent {
                 self.enter(self.driver.at(now));
                 self.plugins.iter_mut().for_each(|plugins| plugins.stop_emptied(now));
                 self.observe_runs().await;
+                self.follow_layout();
             }
             if let Some(reason) = self.driver.reason_to_exit(now)
                 && self.node.config().before_hardware().driver.fail_on_init_error
@@ -100,9 +101,22 @@ impl Agent {
                 self.node.config_read(raw);
                 return true;
             }
-            Input::ProfileLabel(label) => {
+            Input::Layouts(raw) => {
+                self.node.layouts_read(raw);
+                return true;
+            }
+            Input::NodeLabels { profile, layout } => {
                 self.awaited.profile_label_until = None;
-                self.node.profile_label_seen(label);
+                self.node.profile_label_seen(profile);
+                self.node.layout_label_seen(layout);
+                return true;
+            }
+            Input::Cdi(specs) => {
+                self.node.cdi_specs_seen(specs);
+                return true;
+            }
+            Input::Mps(supervision) => {
+                self.node.mps_supervised(supervision);
                 return true;
             }
             Input::Driver(report) => {
@@ -116,12 +130,8 @@ impl Agent {
             Input::Allocate { resource, containers, reply } => {
                 let driver_root =
                     self.node.config().plan().map(|plan| plan.config.driver.container_root.clone());
-                let exists = |path: &str| {
-                    self.machine.exists(path)
-                        || driver_root
-                            .iter()
-                            .any(|root| self.machine.exists(&format!("{root}{path}")))
-                };
+                let driver_root = driver_root.unwrap_or_default();
+                let exists = |path: &str| self.machine.exists_or_under(driver_root.as_ref(), path);
                 let granted = self.node.allocate(&resource, &containers, &exists, now);
                 self.finish_allocation((&resource, &containers), granted, reply);
                 // Granting an offered slot changes no list; granting one that is settling may.
@@ -188,7 +198,8 @@ impl Agent {
             now,
         ));
         match report {
-            Report::Probed { survey, probes, .. } => {
+            Report::Probed { survey, probes, partitioned, .. } => {
+                partitioned.into_iter().for_each(|outcome| self.node.partitioned(outcome, now));
                 if let Some((survey, epoch)) = survey {
                     info!(
                         gpus = survey.gpus.len(),
@@ -196,7 +207,7 @@ impl Agent {
                         "surveyed the GPUs"
                     );
                     self.node.surveyed(*survey, epoch);
-                    self.surveys += 1;
+                    self.hands.surveys += 1;
                 }
                 probes.into_iter().for_each(|(uuid, probe)| self.node.probed(&uuid, probe));
             }
@@ -234,10 +245,11 @@ impl Agent {
         self.node.budgets_changed(self.tenancy.register.replicas_at_grant());
         self.node.advance(now);
         self.follow_modes();
-        self.follow_time_slice();
         if let Some(keeper) = &mut self.keeper {
             keeper.keep(self.node.remembered()).await;
         }
+        self.follow_plan();
+        self.follow_layout();
         if let Some(plugins) = &mut self.plugins {
             let plan = self.node.config().plan();
             plugins.advertise(
@@ -250,22 +262,19 @@ impl Agent {
         self.publish_labels();
     }
 
-    fn follow_time_slice(&self) {
-        let Some(plan) = self.node.config().plan() else { return };
-        let shared = plan.offers.iter().filter(|(_, offer)| offer.replicas > 1);
-        let settings = shared.filter_map(|(uuid, _)| Some((uuid.clone(), plan.config.time.slice?)));
-        self.time_slices.want(settings.collect(), self.surveys);
-    }
-
     fn publish_labels(&mut self) {
-        let Some(settings) = self.node.config().plan().map(|plan| &plan.config.labelling) else {
-            return;
-        };
+        let settings = self.node.config().labelled().map(|plan| plan.config.labelling.clone());
+        let settings = settings.unwrap_or_default();
         let machine_type = self.machine.machine_type(settings.machine_type_file.as_deref());
-        self.labels = self.node.labels(machine_type.as_deref()).unwrap_or_default();
+        let (labels, optional) =
+            (self.node.labels(machine_type.as_deref()), self.node.optional_labels());
+        self.labels = labels.clone().unwrap_or_default();
+        self.labels
+            .extend(optional.clone().into_iter().filter_map(|(key, value)| Some((key, value?))));
         if let Some(cluster) = &self.cluster {
             cluster.label(WantedLabels {
-                labels: self.labels.clone(),
+                labels,
+                optional,
                 with_timestamp: !settings.no_timestamp,
             });
         }

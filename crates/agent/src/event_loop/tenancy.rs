@@ -114,15 +114,17 @@ impl Agent {
         // A command that has just ended must not be in the way.
         self.observe_runs().await;
         let admitted = self.admit_run(request, pid).map(|preparation| {
-            let slot = preparation.record.slots().next();
-            (preparation.folder.clone(), slot, self.prepare(preparation))
+            let slots: Vec<_> = preparation.record.slots().collect();
+            let variables = self.node.mps_variables(&slots);
+            let gpu = slots.into_iter().next().map(|slot| slot.gpu).unwrap_or_default();
+            (preparation.folder.clone(), gpu, variables, self.prepare(preparation))
         });
         self.observe_runs().await;
         tokio::spawn(async move {
             let granted = async {
-                let (folder, slot, prepared) = admitted?;
+                let (folder, gpu, variables, prepared) = admitted?;
                 let shim = prepared.await?.map(|name| format!("{TENANTS_FOLDER}/{folder}/{name}"));
-                Ok(Granted { gpu: slot.map(|slot| slot.gpu).unwrap_or_default(), shim })
+                Ok(Granted { gpu, shim, variables })
             };
             _ = reply.send(Some(granted.await));
         });

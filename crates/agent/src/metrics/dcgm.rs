@@ -30,7 +30,12 @@ const READINGS: [Reading; 16] = [
 ];
 
 pub fn write(page: &mut Page, usage: &Usage, is_watching_xids: bool) {
-    let gpus: Vec<_> = usage.gpus.iter().map(|gpu| (labels(usage, gpu), gpu)).collect();
+    // Instances that share a GPU instance have the same labels, and the same memory.
+    let mut seen = std::collections::BTreeSet::new();
+    let distinct = usage.gpus.iter().filter(|gpu| {
+        gpu.instance.as_ref().is_none_or(|it| seen.insert((&it.parent, it.gpu_instance_id)))
+    });
+    let gpus: Vec<_> = distinct.map(|gpu| (labels(usage, gpu), gpu)).collect();
     for (name, kind, help, read) in READINGS {
         page.family(name, kind, help);
         gpus.iter().for_each(|(labels, gpu)| page.sample(labels, read(&gpu.readings)));
@@ -47,12 +52,15 @@ pub fn write(page: &mut Page, usage: &Usage, is_watching_xids: bool) {
 
 fn labels(usage: &Usage, gpu: &GpuUsage) -> Labels {
     let bus_id = gpu.pci_address.as_ref().map(|address| format!("{address:0>16}").to_uppercase());
-    Labels::default()
+    let labels = Labels::default()
         .with("gpu", &gpu.index.to_string())
-        .with("UUID", &gpu.uuid)
+        .with("UUID", gpu.instance.as_ref().map_or(&gpu.uuid, |it| &it.parent))
         .with("pci_bus_id", &bus_id.unwrap_or_default())
         .with("device", &gpu.minor.map(|minor| format!("nvidia{minor}")).unwrap_or_default())
         .with("modelName", &gpu.product)
         .with("Hostname", usage.node.as_deref().unwrap_or_default())
-        .with("DCGM_FI_DRIVER_VERSION", usage.driver_version.as_deref().unwrap_or_default())
+        .with("DCGM_FI_DRIVER_VERSION", usage.driver_version.as_deref().unwrap_or_default());
+    let Some(instance) = &gpu.instance else { return labels };
+    let profile = instance.profile.split_once("c.").map_or(&*instance.profile, |(_, whole)| whole);
+    labels.with("GPU_I_PROFILE", profile).with("GPU_I_ID", &instance.gpu_instance_id.to_string())
 }

@@ -139,9 +139,17 @@ fn write_gpus(page: &mut Page, usage: &Usage, statuses: &[GpuStatus]) {
             page.sample(&gpu_labels(*index, uuid).with("state", state), Some(count));
         }
     }
+    page.family("gpuslice_gpu_paused", Gauge, "1 while a sound device takes no new pod.");
+    for GpuStatus { index, uuid, paused, .. } in statuses {
+        page.sample(&gpu_labels(*index, uuid), Some(u8::from(paused.is_some())));
+    }
     page.family("gpuslice_gpu_info", Gauge, "The GPU's model and resource.");
-    for GpuStatus { index, uuid, product, resource, .. } in statuses {
-        let labels = gpu_labels(*index, uuid).with("model", product);
+    for GpuStatus { index, uuid, product, resource, instance, .. } in statuses {
+        let mut labels = gpu_labels(*index, uuid).with("model", product);
+        if let Some(instance) = instance {
+            labels =
+                labels.with("mig_profile", &instance.profile).with("parent_uuid", &instance.parent);
+        }
         page.sample(&labels.with("resource", resource.as_deref().unwrap_or_default()), Some(1));
     }
 }
@@ -164,5 +172,16 @@ fn write_agent(page: &mut Page, overview: &Overview) {
     });
     page.family("gpuslice_idle_after_seconds", Gauge, "How long a container may idle unremarked.");
     page.sample(&none(), overview.idle_after_seconds);
+    page.family(
+        "gpuslice_mig_layout_info",
+        Gauge,
+        "The MIG layout that is wanted, and how far it is.",
+    );
+    if let Some(progress) = &overview.status.mig {
+        page.sample(
+            &none().with("layout", &progress.layout).with("state", progress.state),
+            Some(1),
+        );
+    }
     overview.calls.write(page);
 }

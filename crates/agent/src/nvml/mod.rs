@@ -2,6 +2,8 @@
 
 #[allow(unsafe_code)]
 mod ffi;
+mod instances;
+mod partition;
 mod sampler;
 mod survey;
 mod xids;
@@ -10,8 +12,10 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use gpuslice_core::handover::IMEX_NODE;
 use gpuslice_core::hardware::Survey;
 use gpuslice_core::health::{Epoch, Probe};
+use gpuslice_core::mig::partitioner::{Job, Outcome};
 use tokio::sync::{oneshot, watch};
 
 use crate::inbox::{Inbox, Input};
@@ -44,6 +48,8 @@ pub enum Report {
         survey: Option<(Box<Survey>, Epoch)>,
         probes: Vec<(String, Probe)>,
         xid_problem: Option<String>,
+        /// How a job ended, which the survey already shows.
+        partitioned: Option<Outcome>,
     },
     Xid {
         uuid: String,
@@ -54,9 +60,10 @@ pub enum Report {
     Resuming,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(PartialEq, Eq)]
 pub enum Command {
     Probe,
+    Partition(Job),
     Release,
     Resume,
 }
@@ -75,7 +82,16 @@ impl Driver {
         inbox: Inbox,
     ) -> std::io::Result<Self> {
         let (sender, orders) = mpsc::channel();
-        let monitor = Monitor { machine, driver_root, roots, inbox, orders, in_hand: None };
+        let monitor = Monitor {
+            machine,
+            driver_root,
+            roots,
+            inbox,
+            orders,
+            in_hand: None,
+            job: None,
+            outcome: None,
+        };
         std::thread::Builder::new().name("nvml".into()).spawn(move || monitor.run())?;
         Ok(Self(sender))
     }
@@ -102,6 +118,9 @@ struct Monitor {
     inbox: Inbox,
     orders: Receiver<Order>,
     in_hand: Option<oneshot::Sender<()>>,
+    /// Carried out when NVML is next closed.
+    job: Option<Job>,
+    outcome: Option<Outcome>,
 }
 
 impl Monitor {
@@ -109,9 +128,13 @@ impl Monitor {
         let mut phase = Phase::Watching;
         loop {
             phase = match phase {
-                Phase::Watching => open(&self.driver_root, &self.machine)
-                    .and_then(|nvml| self.watch(&nvml))
-                    .unwrap_or_else(Phase::Unavailable),
+                Phase::Watching => {
+                    let open = || open(&self.driver_root, &self.machine);
+                    if let Some(job) = self.job.take() {
+                        self.outcome = Some(partition::carry_out(open, &job));
+                    }
+                    open().and_then(|nvml| self.watch(&nvml)).unwrap_or_else(Phase::Unavailable)
+                }
                 Phase::Unavailable(reason) => {
                     self.report(Report::Unavailable(reason));
                     self.next_phase(RETRY_INTERVAL).unwrap_or(Phase::Watching)
@@ -138,7 +161,14 @@ impl Monitor {
         match self.orders.recv_timeout(patience) {
             Ok((command, done)) => {
                 self.in_hand = Some(done);
-                Some(if command == Command::Release { Phase::Released } else { Phase::Watching })
+                Some(match command {
+                    Command::Release => Phase::Released,
+                    Command::Partition(job) => {
+                        self.job = Some(job);
+                        Phase::Watching
+                    }
+                    Command::Probe | Command::Resume => Phase::Watching,
+                })
             }
             Err(RecvTimeoutError::Timeout) => None,
             Err(RecvTimeoutError::Disconnected) => Some(Phase::Stopped),
@@ -151,10 +181,17 @@ impl Monitor {
         while let Ok((command, done)) =
             self.orders.recv_timeout(until.saturating_duration_since(Instant::now()))
         {
-            if command != Command::Probe {
-                self.in_hand = Some(done);
-                return if command == Command::Release { Phase::Released } else { Phase::Watching };
-            }
+            let next = match command {
+                Command::Probe => continue,
+                Command::Partition(job) => {
+                    self.job = Some(job);
+                    continue;
+                }
+                Command::Release => Phase::Released,
+                Command::Resume => Phase::Watching,
+            };
+            self.in_hand = Some(done);
+            return next;
         }
         Phase::Watching
     }
@@ -164,14 +201,21 @@ impl Monitor {
         let mut sampler = Sampler::new(&self.machine, self.roots.clone());
         let mut last: Option<Roll> = None;
         loop {
-            let roll =
-                Roll::call(nvml).map_err(|error| format!("NVML cannot list the GPUs: {error}"))?;
+            let has_imex_channel = self.machine.exists_or_under(&self.driver_root, IMEX_NODE);
+            let roll = Roll::call(nvml, has_imex_channel)
+                .map_err(|error| format!("NVML cannot list the GPUs: {error}"))?;
             let xid_problem = xids.cover(&roll).err();
             let survey = (last.as_ref() != Some(&roll))
                 .then(|| (roll.survey(nvml, &self.machine).into(), self.machine.epoch()));
-            self.report(Report::Probed { survey, probes: roll.probe(nvml), xid_problem });
+            let partitioned = self.outcome.take();
+            self.report(Report::Probed {
+                survey,
+                probes: roll.probe(nvml),
+                xid_problem,
+                partitioned,
+            });
             match self.until_next_probe(nvml, last.insert(roll), &mut xids, &mut sampler) {
-                Phase::Watching => {}
+                Phase::Watching if self.job.is_none() => {}
                 other => return Ok(other),
             }
         }
@@ -192,9 +236,9 @@ impl Monitor {
             }
             let began = Instant::now();
             let patience = EVENT_WAIT.min(sampler.rest());
-            let rest = match xids.wait(patience) {
-                Seen::Xid { uuid, xid } => {
-                    self.report(Report::Xid { uuid, xid });
+            let rest = match xids.wait(roll, patience) {
+                Seen::Xid { uuids, xid } => {
+                    uuids.into_iter().for_each(|uuid| self.report(Report::Xid { uuid, xid }));
                     Duration::ZERO
                 }
                 Seen::Trouble => return self.next_phase(EVENT_WAIT).unwrap_or(Phase::Watching),
@@ -234,6 +278,30 @@ impl MemoryGauge {
 
     pub fn used_bytes(&self) -> Option<u64> {
         self.0.load(self.0.device(self.1).ok()?, &Default::default()).memory_used_bytes
+    }
+}
+
+/// Sets a GPU's compute mode, with NVML open only meanwhile.
+pub struct ComputeModes {
+    pub driver_root: PathBuf,
+    pub machine: Machine,
+}
+
+impl ComputeModes {
+    pub const EXCLUSIVE: u32 = ffi::EXCLUSIVE_PROCESS;
+
+    /// None for a GPU that does not answer.
+    pub fn get(&self, uuid: &str) -> Result<Option<u32>, String> {
+        let nvml = open(&self.driver_root, &self.machine)?;
+        Ok(nvml.device_with_uuid(uuid).and_then(|device| nvml.compute_mode(device).ok()))
+    }
+
+    pub fn set(&self, uuid: &str, mode: u32) -> Result<(), String> {
+        let nvml = open(&self.driver_root, &self.machine)?;
+        let Some(device) = nvml.device_with_uuid(uuid) else { return Ok(()) };
+        nvml.set_compute_mode(device, mode).map_err(|error| {
+            format!("cannot set the compute mode of {uuid}: {error}. It needs privilege")
+        })
     }
 }
 

@@ -7,8 +7,8 @@ use gpuslice_core::usage::origin::Origin;
 use gpuslice_core::usage::sampling::{Cursor, GpuSample, ProcessSample, Readings, Work};
 use tokio::sync::watch;
 
-use super::ffi::Nvml;
-use super::survey::{Present, Roll};
+use super::ffi::{Device, Nvml};
+use super::survey::Roll;
 use crate::machine::Machine;
 use crate::processes::{Processes, Roots};
 
@@ -19,6 +19,42 @@ const SENSOR_INTERVAL: Duration = Duration::from_secs(5);
 /// After work by a process that was never seen, its GPU's list is read this often, for this long.
 const PEEK_INTERVAL: Duration = Duration::from_millis(50);
 const PEEK_FOR: Duration = Duration::from_secs(60);
+
+/// As `/proc` cuts it short.
+const MPS_SERVER: &str = "nvidia-cuda-mps";
+
+/// A device to look at.
+struct Subject<'a> {
+    device: Device<'a>,
+    uuid: &'a String,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Whole,
+    /// Perhaps under MPS, where the driver books every client's work to the server.
+    Exclusive,
+    /// Its memory and processes are its instances'.
+    Partitioned,
+    Instance,
+}
+
+fn subjects<'a>(roll: &'a Roll) -> impl Iterator<Item = Subject<'a>> {
+    roll.present.iter().flat_map(|gpu| {
+        let kind = match (gpu.is_in_mig_mode(), gpu.is_exclusive) {
+            (true, _) => Kind::Partitioned,
+            (false, true) => Kind::Exclusive,
+            (false, false) => Kind::Whole,
+        };
+        let instances = gpu.instances.iter().map(|it| Subject {
+            device: it.device,
+            uuid: &it.uuid,
+            kind: Kind::Instance,
+        });
+        std::iter::once(Subject { device: gpu.device, uuid: &gpu.uuid, kind }).chain(instances)
+    })
+}
 
 struct Followed {
     cursor: Cursor,
@@ -31,6 +67,7 @@ struct Followed {
 pub struct Sampler {
     /// None outside the host's PID namespace, where the driver hides other pods' processes.
     processes: Option<Processes>,
+    machine: Machine,
     gpus: HashMap<String, Followed>,
     clock: Instant,
     due: Instant,
@@ -43,7 +80,13 @@ fn wall_clock() -> u64 {
 impl Sampler {
     pub fn new(machine: &Machine, roots: watch::Receiver<Roots>) -> Self {
         let processes = Machine::has_host_pids().then(|| Processes::new(machine.clone(), roots));
-        Self { processes, gpus: HashMap::new(), clock: Instant::now(), due: Instant::now() }
+        Self {
+            processes,
+            machine: machine.clone(),
+            gpus: HashMap::new(),
+            clock: Instant::now(),
+            due: Instant::now(),
+        }
     }
 
     /// How long until [`Self::poll`] has something to do.
@@ -67,7 +110,8 @@ impl Sampler {
         self.gpus
             .values_mut()
             .for_each(|gpu| _ = gpu.peek_until.take_if(|until| *until < Instant::now()));
-        Some(roll.present.iter().map(|gpu| self.sample_one(nvml, gpu)).collect())
+        self.gpus.retain(|uuid, _| subjects(roll).any(|it| it.uuid == uuid));
+        Some(subjects(roll).map(|it| self.sample_one(nvml, it)).collect())
     }
 
     /// Learns where new processes belong, in case they end before the next sample.
@@ -84,7 +128,7 @@ impl Sampler {
         }
     }
 
-    fn sample_one(&mut self, nvml: &Nvml, Present { device, uuid, .. }: &Present) -> GpuSample {
+    fn sample_one(&mut self, nvml: &Nvml, Subject { device, uuid, kind }: Subject) -> GpuSample {
         let followed = self.gpus.entry(uuid.clone()).or_insert_with(|| Followed {
             cursor: Cursor::new(wall_clock(), self.clock.elapsed()),
             sensors: Readings::default(),
@@ -92,24 +136,33 @@ impl Sampler {
             peek_until: None,
             memory: BTreeMap::new(),
         });
-        if Instant::now() >= followed.sensors_due {
+        if kind != Kind::Instance && Instant::now() >= followed.sensors_due {
             (followed.sensors, followed.sensors_due) =
-                (nvml.sensors(*device), Instant::now() + SENSOR_INTERVAL);
+                (nvml.sensors(device), Instant::now() + SENSOR_INTERVAL);
         }
-        let mut sample = GpuSample {
-            uuid: uuid.clone(),
-            readings: nvml.load(*device, &followed.sensors),
-            ..GpuSample::default()
-        };
+        let readings = nvml.load(device, &followed.sensors);
+        let mut sample = GpuSample { uuid: uuid.clone(), readings, ..GpuSample::default() };
+        if kind == Kind::Partitioned {
+            sample.readings = followed.sensors.clone();
+            return sample;
+        }
         let Some(processes) = &mut self.processes else { return sample };
+        let mut listed = nvml.processes(device);
+        let is_server = |(pid, ..): &mut (u32, _, _)| {
+            kind == Kind::Exclusive
+                && self.machine.process_name(*pid).as_deref() == Some(MPS_SERVER)
+        };
+        let servers =
+            listed.iter_mut().map(|all| all.extract_if(.., is_server).count()).sum::<usize>();
 
         let (now, uptime) = (wall_clock(), self.clock.elapsed());
-        let averages = nvml.averages(*device, followed.cursor.since(now));
-        let work = averages.ok().map(|averages| followed.cursor.advance(&averages, now, uptime));
+        let averages = (kind != Kind::Instance && servers == 0)
+            .then(|| nvml.averages(device, followed.cursor.since(now)).ok());
+        let work =
+            averages.flatten().map(|averages| followed.cursor.advance(&averages, now, uptime));
         sample.window_seconds = work.as_ref().map(|work| work.window_seconds);
         let Work { mut seconds, .. } = work.unwrap_or_default();
 
-        let listed = nvml.processes(*device);
         sample.lists_processes = listed.is_ok();
         let mut memory = BTreeMap::<u32, Option<u64>>::new();
         let mut computing = BTreeSet::new();

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use gpuslice_core::hardware::{Gpu, Host, Link, Mig, PciPath, Survey};
 use gpuslice_core::health::Probe;
 
-use super::ffi::{Device, Error, Nvml, code};
+use super::ffi::{Device, EXCLUSIVE_PROCESS, Error, Nvml, code};
+use super::instances::{self, MigDevice};
 use crate::machine::Machine;
 
 const MOST_NVLINKS: u32 = 36;
@@ -17,6 +18,7 @@ const VGPU_GUEST: u32 = 2;
 pub struct Roll<'a> {
     pub present: Vec<Present<'a>>,
     unreadable: BTreeMap<u32, Error>,
+    has_imex_channel: bool,
 }
 
 #[derive(PartialEq)]
@@ -24,22 +26,47 @@ pub struct Present<'a> {
     pub device: Device<'a>,
     pub uuid: String,
     index: u32,
-    mig: Mig,
+    /// Now, and after a reset. None without MIG.
+    pub mig_mode: Option<(bool, bool)>,
+    pub instances: Vec<MigDevice<'a>>,
+    pub is_exclusive: bool,
     /// A fabric may come up after the agent does.
     clique: Option<String>,
 }
 
+impl Present<'_> {
+    pub fn is_in_mig_mode(&self) -> bool {
+        self.mig_mode.is_some_and(|(is_on, _)| is_on)
+    }
+
+    fn mig(&self) -> Mig {
+        match self.mig_mode {
+            Some((true, _)) => Mig::Enabled { instances: self.instances.len() as u32 },
+            Some((false, _)) => Mig::Disabled,
+            None => Mig::Unsupported,
+        }
+    }
+}
+
 impl<'a> Roll<'a> {
-    pub fn call(nvml: &'a Nvml) -> Result<Self, Error> {
-        let mut roll = Self::default();
+    pub fn call(nvml: &'a Nvml, has_imex_channel: bool) -> Result<Self, Error> {
+        let mut roll = Self { has_imex_channel, ..Self::default() };
         for index in 0..nvml.device_count()? {
             match nvml.device(index).and_then(|device| Ok((device, nvml.uuid(device)?))) {
                 Ok((device, uuid)) => {
+                    let mig_mode = nvml.mig_mode(device).ok();
+                    let is_on = mig_mode.is_some_and(|(is_on, _)| is_on);
                     roll.present.push(Present {
                         device,
                         uuid,
                         index,
-                        mig: mig(nvml, device),
+                        mig_mode,
+                        instances: if is_on {
+                            instances::call_roll(nvml, device)
+                        } else {
+                            Vec::new()
+                        },
+                        is_exclusive: nvml.compute_mode(device) == Ok(EXCLUSIVE_PROCESS),
                         clique: clique(nvml, device),
                     });
                 }
@@ -64,16 +91,30 @@ impl<'a> Roll<'a> {
             | Ok(_) => Probe::Good,
             Err(error) => verdict(&error),
         };
-        self.present.iter().map(|gpu| (gpu.uuid.clone(), probe(gpu.device))).collect()
+        let mut probes = Vec::new();
+        for gpu in &self.present {
+            let whole = probe(gpu.device);
+            // An instance that has just been destroyed is not lost, and a GPU's fault is its own.
+            let of_instance =
+                |it: &MigDevice<'a>| match (whole == Probe::Good).then(|| probe(it.device)) {
+                    Some(Probe::Failing(reason) | Probe::Lost(reason)) => {
+                        (it.uuid.clone(), Probe::Failing(reason))
+                    }
+                    _ => (it.uuid.clone(), Probe::Good),
+                };
+            probes.extend(gpu.instances.iter().map(of_instance));
+            probes.push((gpu.uuid.clone(), whole));
+        }
+        probes
     }
 
     pub fn survey(&self, nvml: &Nvml, machine: &Machine) -> Survey {
         let wirings: Vec<_> = self.present.iter().map(|gpu| Wiring::of(nvml, gpu)).collect();
         let describe = |wiring: &Wiring| {
-            let (Present { device, uuid, index, mig, clique }, address) =
+            let (Present { device, uuid, index, clique, is_exclusive, .. }, address) =
                 (wiring.gpu, wiring.address.as_deref());
             let others = wirings.iter().filter(|other| other.gpu.uuid != *uuid);
-            Gpu {
+            let gpu = Gpu {
                 index: *index,
                 uuid: uuid.clone(),
                 product: nvml.name(*device).unwrap_or_else(|_| "unknown".into()),
@@ -83,23 +124,29 @@ impl<'a> Roll<'a> {
                 numa_node: address.and_then(|address| machine.numa_node(address)),
                 pci_class: address.and_then(|address| machine.pci_class(address)),
                 compute_capability: nvml.compute_capability(*device).ok(),
-                mig: *mig,
+                mig: wiring.gpu.mig(),
+                pci_id: nvml.pci_id(*device).ok(),
+                is_exclusive: *is_exclusive,
+                geometry: None,
+                instance: None,
                 clique: clique.clone(),
                 links: others
                     .map(|other| (other.gpu.uuid.clone(), wiring.link_to(nvml, other)))
                     .collect(),
-            }
+            };
+            instances::with_instances(nvml, machine, wiring.gpu, gpu)
         };
         let virtual_gpu =
             wirings.iter().find(|it| nvml.virtualization_mode(it.gpu.device) == Ok(VGPU_GUEST));
         Survey {
             host: Host {
                 driver_version: nvml.driver_version().ok(),
+                has_imex_channel: self.has_imex_channel,
                 cuda_version: nvml.cuda_version().ok().map(i32::unsigned_abs),
                 vgpu: virtual_gpu
                     .map(|it| machine.virtual_gpu(it.address.as_deref().unwrap_or_default())),
             },
-            gpus: wirings.iter().map(describe).collect(),
+            gpus: wirings.iter().flat_map(describe).collect(),
             unreadable: self
                 .unreadable
                 .iter()
@@ -115,14 +162,6 @@ fn verdict(error: &Error) -> Probe {
             Probe::Lost(error.to_string())
         }
         _ => Probe::Failing(error.to_string()),
-    }
-}
-
-fn mig(nvml: &Nvml, device: Device) -> Mig {
-    match nvml.is_in_mig_mode(device) {
-        Ok(true) => Mig::Enabled { instances: nvml.mig_instance_count(device).unwrap_or(0) },
-        Ok(false) => Mig::Disabled,
-        Err(_) => Mig::Unsupported,
     }
 }
 

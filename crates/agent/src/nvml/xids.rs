@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use tracing::warn;
 
-use super::ffi::{Device, Error, Nvml, XidWatch, code};
+use super::ffi::{Device, Error, Nvml, XidEvent, XidWatch, code};
 use super::survey::Roll;
 
 pub enum Seen {
+    /// With the devices that it hit: a GPU, or those of its instances that the driver names.
     Xid {
-        uuid: String,
+        uuids: Vec<String>,
         xid: u64,
     },
     /// Something is wrong with a GPU, and only a probe can tell which.
@@ -50,16 +51,24 @@ impl<'a> Xids<'a> {
         problem.map_or(Ok(()), Err)
     }
 
-    pub fn wait(&mut self, patience: Duration) -> Seen {
+    pub fn wait(&mut self, roll: &Roll, patience: Duration) -> Seen {
         let Some(watch) = &self.watch else { return Seen::Nothing };
         let outcome = watch.wait(patience.as_millis() as u32);
         let earlier_error = self.wait_error.take();
         match outcome {
             Ok(None) => Seen::Nothing,
-            Ok(Some((device, xid))) => {
+            Ok(Some(XidEvent { device, xid, gpu_instance_id, compute_instance_id })) => {
                 let known = self.watched.iter().find(|(watched, _)| *watched == device);
                 match known.map(|(_, uuid)| uuid.clone()).or_else(|| self.nvml.uuid(device).ok()) {
-                    Some(uuid) => Seen::Xid { uuid, xid },
+                    Some(uuid) => {
+                        let gpu = roll.present.iter().filter(|gpu| gpu.uuid == uuid);
+                        let hit = gpu.flat_map(|gpu| &gpu.instances).filter(|it| {
+                            Some(it.gpu_instance_id) == gpu_instance_id
+                                && compute_instance_id.is_none_or(|id| id == it.compute_instance_id)
+                        });
+                        let hit: Vec<_> = hit.map(|it| it.uuid.clone()).collect();
+                        Seen::Xid { uuids: if hit.is_empty() { vec![uuid] } else { hit }, xid }
+                    }
                     None => {
                         warn!(xid, "an XID came from a GPU that cannot be identified");
                         Seen::Trouble

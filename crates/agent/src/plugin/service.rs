@@ -149,7 +149,8 @@ fn device_list(devices: &[Advertised]) -> DeviceList {
     DeviceList { devices: devices.iter().map(device).collect() }
 }
 
-fn container_edits(Edits { env, mounts, read_only_mounts, devices }: Edits) -> ContainerEdits {
+fn container_edits(edits: Edits) -> ContainerEdits {
+    let Edits { env, mounts, read_only_mounts, devices, annotations, cdi_devices } = edits;
     let mount = |read_only| {
         move |it: HostPath| Mount {
             container_path: it.in_container,
@@ -170,6 +171,8 @@ fn container_edits(Edits { env, mounts, read_only_mounts, devices }: Edits) -> C
             .chain(mounts.into_iter().map(mount(false)))
             .collect(),
         devices: devices.into_iter().map(node).collect(),
+        annotations,
+        cdi_devices: cdi_devices.into_iter().map(|name| CdiDevice { name }).collect(),
     }
 }
 

@@ -12,9 +12,7 @@ use gpuslice_core::tenancy::record::{Duties, Record, Shim, stable_hash};
 use gpuslice_core::tenancy::register::Preparation;
 use gpuslice_ledger::settings::{self, Overhead};
 use gpuslice_ledger::{DOORBELL_FILE, LEDGER_FILE, SETTINGS_FILE, WORD_BYTES, ledger, parse_uuid};
-use rustix::fs::{
-    CWD, FileType, Mode, StatVfsMountFlags, XattrFlags, getxattr, mknodat, setxattr, statvfs,
-};
+use rustix::fs::{CWD, FileType, Mode, StatVfsMountFlags, mknodat, statvfs};
 use tracing::warn;
 
 use super::books;
@@ -23,9 +21,6 @@ use crate::{SHIM_PREFIX, TENANTS_FOLDER};
 
 const RECORD_FILE: &str = "record.json";
 const RECORD_VERSION: u32 = 1;
-const LABEL_ATTRIBUTE: &str = "security.selinux";
-/// With no categories, any container that is given the file may use it.
-const CONTAINER_LABEL: &[u8] = b"system_u:object_r:container_file_t:s0\0";
 
 pub struct Folders {
     root: PathBuf,
@@ -184,16 +179,9 @@ impl Folders {
         fs::rename(draft, path)
     }
 
-    /// No runtime relabels a device plugin's mounts. Where the label cannot be set, the policy may
-    /// still allow the file, so that is not fatal.
     fn open_up(&self, path: &Path, mode: u32) -> io::Result<()> {
-        let is_labelled =
-            !self.is_standalone && getxattr(&self.root, LABEL_ATTRIBUTE, &mut [0u8; 0]).is_ok();
-        if is_labelled
-            && let Err(error) =
-                setxattr(path, LABEL_ATTRIBUTE, CONTAINER_LABEL, XattrFlags::empty())
-        {
-            warn!(path = %path.display(), %error, "cannot set the SELinux label");
+        if !self.is_standalone {
+            crate::files::label_for_containers(path);
         }
         fs::set_permissions(path, Permissions::from_mode(mode))
     }

@@ -116,7 +116,7 @@ pub fn assess(
         let text = format!(
             "holds {} MiB of GPU {}, over its budget of {} MiB{outcome}",
             used.div_ceil(MIB),
-            gpu.index,
+            gpu.place(),
             budget / MIB
         );
         find(Kind::OverBudget, is_evictable && used - budget > TOLERATED_EXCESS, text);
@@ -134,7 +134,7 @@ pub fn assess(
         };
         let text = format!(
             "uses GPU {} without the shim, so it is neither limited nor timed. {cause}",
-            gpu.index
+            gpu.place()
         );
         find(Kind::WithoutShim, is_evictable && shim == Shim::Preloaded, text);
     }

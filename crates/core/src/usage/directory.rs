@@ -189,6 +189,12 @@ impl Directory {
         self.holdings.get(gpu).into_iter().flatten()
     }
 
+    /// The pods that hold slots of a device now.
+    pub fn pods_on(&self, gpu: &str) -> impl Iterator<Item = PodRef> {
+        let current = self.holdings(gpu).filter(|(_, holding)| holding.is_current);
+        current.filter_map(|(name, holding)| Some(self.pod_ref(holding.pod_uid.as_ref()?, name)))
+    }
+
     /// The UID that an Event about the pod needs.
     pub fn api_uid<'a>(&'a self, uid: &'a str) -> &'a str {
         self.pods.get(uid).map_or(uid, |pod| &pod.api_uid)

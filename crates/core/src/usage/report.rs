@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::account::Account;
 use super::meter::{GpuMeter, Meter, is_fresh};
 use super::sampling::Readings;
-use crate::hardware::Gpu;
+use crate::hardware::{Gpu, Instance, place};
 use crate::holders::Container;
 use crate::node::Node;
 
@@ -31,6 +31,8 @@ pub struct GpuUsage {
     pub index: u32,
     pub uuid: String,
     pub product: String,
+    /// Set for a MIG instance, whose `index` and `product` are its GPU's.
+    pub instance: Option<Instance>,
     pub minor: Option<u32>,
     pub pci_address: Option<String>,
     pub slots: u32,
@@ -120,6 +122,12 @@ pub enum ShimState {
     NotInjected,
 }
 
+impl GpuUsage {
+    pub fn place(&self) -> String {
+        place(self.index, self.instance.as_ref().map(|it| it.index))
+    }
+}
+
 impl Usage {
     pub fn of(node: &Node, meter: &mut Meter, now: Duration) -> Self {
         meter.directory.refresh();
@@ -133,7 +141,9 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
     let never_sampled = GpuMeter::default();
     let metered = meter.gpus.get(&gpu.uuid).unwrap_or(&never_sampled);
     // Counters stand still while the driver is silent; everything else becomes unknown.
-    let (is_counted, is_timed) = (metered.timed_at.is_some(), is_fresh(metered.timed_at, now));
+    // Under MPS the driver books all work to the server.
+    let timed_at = metered.timed_at.filter(|_| node.mps.daemon_of(&gpu.uuid).is_none());
+    let (is_counted, is_timed) = (timed_at.is_some(), is_fresh(timed_at, now));
     let is_listed = metered.lists_processes && is_fresh(metered.sampled_at, now);
     let used = |name: &Container, account: Option<&Account>| {
         let account = account.filter(|account| !account.is_confused);
@@ -164,7 +174,7 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
 
     let plan = node.config.plan();
     let replicas = node.config.offer(&gpu.uuid).map_or(0, |offer| offer.replicas);
-    let usable = gpu.memory.map(|memory| memory.bytes_per_slot(1));
+    let usable = gpu.usable_bytes().filter(|_| !gpu.is_in_mig_mode());
     let budgeting = plan.filter(|plan| plan.config.reports_memory_budgets);
     let tenants = meter.directory.holdings(&gpu.uuid).filter_map(|(name, holding)| {
         let account = metered.tenants.get(name);
@@ -186,11 +196,12 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
         index: gpu.index,
         uuid: gpu.uuid.clone(),
         product: gpu.product.clone(),
+        instance: gpu.instance.clone(),
         minor: gpu.minor,
         pci_address: gpu.pci_address.clone(),
         slots: replicas,
         slots_held: node.holders.on(&gpu.uuid).count() as u32,
-        fault: node.health.problem(&gpu.uuid),
+        fault: node.problem(gpu),
         memory_usable_bytes: usable,
         busy_seconds: is_counted.then_some(metered.busy.total),
         unattributed_seconds: is_counted.then_some(metered.unattributed_seconds),

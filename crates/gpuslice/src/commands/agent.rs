@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use gpuslice_agent::{Listen, Options};
+use gpuslice_config::{Overrides, Profile};
 use gpuslice_core::health::Checks;
+use gpuslice_core::mig::partitioner::Settings;
 use gpuslice_kubelet_api::{PLUGIN_FOLDER, REGISTRATION_SOCKET};
 
 use super::StateDir;
@@ -16,8 +18,8 @@ const KUBELET_DIR: &str = "/var/lib/kubelet";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A config, a whole ConfigMap, or a folder of profiles; followed as it changes
-    #[arg(long, env = "CONFIG_FILE", value_name = "PATH")]
+    /// A config, a whole ConfigMap, a folder of profiles, or GKE's gpu_config.json; followed as it changes
+    #[arg(long, alias = "gpu-config", env = "CONFIG_FILE", value_name = "PATH")]
     config_file: Option<OsString>,
     /// The kubelet's folder [default: /var/lib/kubelet]
     #[arg(long, value_name = "DIR")]
@@ -53,12 +55,26 @@ pub struct Args {
     /// Leave out the DCGM_FI_DEV_* metrics, beside a real dcgm-exporter
     #[arg(long)]
     no_dcgm_metrics: bool,
-    /// The folder that holds the machine's sys, proc and dev
-    #[arg(long, env = MACHINE_ROOT_VARIABLE, default_value = "/", value_name = "DIR")]
-    machine_root: PathBuf,
-    /// error, warn, info or debug
-    #[arg(long, default_value = "info", value_name = "LEVEL")]
-    log_level: tracing::Level,
+    /// Partition the GPUs as the node label nvidia.com/mig.config says
+    #[arg(long)]
+    partition: bool,
+    /// MIG layouts in mig-parted's format, beside the standard names; implies --partition
+    #[arg(long, value_name = "PATH")]
+    mig_config_file: Option<PathBuf>,
+    /// The MIG layout of a node without that label; implies --partition
+    #[arg(long, value_name = "NAME")]
+    mig_config: Option<String>,
+    /// Evict the pods of a GPU that is to be partitioned, rather than wait for them
+    #[arg(long)]
+    mig_evict: bool,
+    /// Where to write CDI specs [default: /var/run/cdi]
+    #[arg(long, value_name = "DIR")]
+    cdi_dir: Option<PathBuf>,
+    /// The nvidia-ctk that writes them [default: under the driver root, or on the PATH]
+    #[arg(long, value_name = "PATH")]
+    nvidia_ctk: Option<PathBuf>,
+    #[command(flatten)]
+    node: NodeFlags,
     /// The kubelet API to serve; dra is not supported yet
     #[arg(long, default_value = "device-plugin", value_parser = ["device-plugin", "dra"])]
     api: String,
@@ -69,18 +85,51 @@ pub struct Args {
     config: ConfigFlags,
 }
 
+/// What the agent and the MPS supervisor have in common.
+#[derive(clap::Args)]
+pub struct NodeFlags {
+    /// Wait for the GPU Operator's validation files in this folder, and take the driver's roots from them
+    #[arg(long, value_name = "DIR")]
+    operator_validations: Option<PathBuf>,
+    /// The folder that holds the machine's sys, proc and dev
+    #[arg(long, env = MACHINE_ROOT_VARIABLE, default_value = "/", value_name = "DIR")]
+    pub machine_root: PathBuf,
+    /// error, warn, info or debug
+    #[arg(long, default_value = "info", value_name = "LEVEL")]
+    log_level: tracing::Level,
+}
+
+impl NodeFlags {
+    /// Starts the log, and returns once the driver is said to be there.
+    pub fn begin(&self, overrides: &mut Overrides) -> Result<()> {
+        let logs = tracing_subscriber::fmt().json().flatten_event(true).with_target(false);
+        logs.with_max_level(self.log_level)
+            .with_writer(std::io::stderr)
+            .log_internal_errors(false)
+            .init();
+        if let Some(folder) = &self.operator_validations {
+            gpuslice_agent::await_validations(folder, overrides);
+        }
+        // Unlike the file, flags cannot be put right while the program runs.
+        let errors = gpuslice_config::parse(&Profile::default(), overrides).report.errors;
+        ensure!(
+            errors.is_empty(),
+            Vec::from_iter(errors.iter().map(ToString::to_string)).join("\n")
+        );
+        Ok(())
+    }
+}
+
 pub fn run(args: Args) -> Result<()> {
     ensure!(args.api == "device-plugin", "`--api dra` is not supported yet");
-    let (overrides, selection) = args.config.resolve()?;
-    let logs = tracing_subscriber::fmt().json().flatten_event(true).with_target(false);
-    logs.with_max_level(args.log_level)
-        .with_writer(std::io::stderr)
-        .log_internal_errors(false)
-        .init();
+    let (mut overrides, selection) = args.config.resolve()?;
+    args.node.begin(&mut overrides)?;
+    let partitions = args.partition || args.mig_config_file.is_some() || args.mig_config.is_some();
+    ensure!(partitions || !args.mig_evict, "--mig-evict needs --partition");
 
     let variable = |name| std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
-    let (checks, warnings) =
-        Checks::parse(&variable("DP_DISABLE_HEALTHCHECKS"), &variable("DP_ENABLE_HEALTHCHECKS"));
+    let enabled = ["DP_ENABLE_HEALTHCHECKS", "XID_CONFIG"].map(variable).join(",");
+    let (checks, warnings) = Checks::parse(&variable("DP_DISABLE_HEALTHCHECKS"), &enabled);
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
     // The kubelet looks for a plugin's socket beside its own, so a socket given alone places both.
@@ -107,7 +156,14 @@ pub fn run(args: Args) -> Result<()> {
         shim: SHIM,
         standalone: args.standalone,
         listen: args.listen,
-        machine_root: args.machine_root,
+        machine_root: args.node.machine_root,
+        partitioning: partitions.then(|| Settings {
+            default: args.mig_config.filter(|it| !it.is_empty()),
+            evicts: args.mig_evict,
+        }),
+        layouts_file: args.mig_config_file,
+        cdi_dir: args.cdi_dir,
+        nvidia_ctk: args.nvidia_ctk,
         idle_without_gpus: args.idle_without_gpus,
         node_name: args.node_name.filter(|name| !name.is_empty()),
         profile_label: args.node_label,

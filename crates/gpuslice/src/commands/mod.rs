@@ -5,6 +5,7 @@ pub mod clear_fault;
 pub mod demo;
 pub mod doctor;
 pub mod driver;
+pub mod mps_daemon;
 pub mod plan;
 pub mod run;
 pub mod schema;

@@ -1,63 +1,73 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
-use gpuslice_config::{Diagnostic, Overrides, Raw, Report, Selection, Source, quote};
-use gpuslice_core::hardware::{Gpu, MIB, Memory, Mig};
+use anyhow::Result;
+use gpuslice_config::layouts::{self, Layouts};
+use gpuslice_config::{Diagnostic, Method, Overrides, Raw, Report, Selection, Source, quote};
+use gpuslice_core::hardware::{Gpu, MIB};
 use gpuslice_core::labels;
 use gpuslice_core::plan::Plan;
-use gpuslice_sim::models::Model;
-use gpuslice_sim::spec::{Card, Spec};
+use gpuslice_sim::spec::Spec;
 use serde_json::json;
 
 use crate::config_flags::ConfigFlags;
+use crate::preview;
 use crate::terminal::{complain, say, say_json, table};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A config, a whole ConfigMap, or a folder of profiles; - reads standard input
+    /// A config, a whole ConfigMap, a folder of profiles, or GKE's gpu_config.json; - reads standard input
     file: PathBuf,
     /// The hardware, as a comma list of [Nx]MODEL: 8xH100, or T4,L40S
     #[arg(long, value_name = "SPEC")]
     gpus: Spec,
     #[arg(short, long, default_value = "table", value_parser = ["table", "json"], value_name = "FORMAT")]
     output: String,
-    #[arg(long, hide = true)]
+    /// MIG layouts in mig-parted's format
+    #[arg(long, value_name = "PATH", requires = "mig_config")]
     mig_config_file: Option<PathBuf>,
-    #[arg(long, hide = true)]
+    /// Partition the hardware first: a name in that file, or all-disabled, all-balanced or all-PROFILE
+    #[arg(long, value_name = "NAME")]
     mig_config: Option<String>,
     #[command(flatten)]
     config: ConfigFlags,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    ensure!(
-        args.mig_config_file.is_none() && args.mig_config.is_none(),
-        "MIG layouts are not supported yet"
-    );
-    let (overrides, selection) = args.config.resolve()?;
-    let gpus: Vec<Gpu> = args.gpus.cards.iter().map(describe).collect();
-    let path = if args.file == Path::new("-") { "/dev/stdin".into() } else { args.file };
-    let (profile, plan) =
-        evaluate(&path, &overrides, &selection, &gpus).unwrap_or_else(|problem| {
-            (
-                None,
-                Plan {
-                    report: Report { errors: vec![problem], warnings: Vec::new() },
-                    ..Plan::default()
-                },
-            )
-        });
+#[derive(Default)]
+struct Outcome {
+    profile: Option<String>,
+    gpus: Vec<Gpu>,
+    plan: Plan,
+}
 
+pub fn run(args: Args) -> Result<ExitCode> {
+    let (overrides, selection) = args.config.resolve()?;
+    let path = if args.file == Path::new("-") { "/dev/stdin".into() } else { args.file };
+    let partitioned = args.mig_config.as_deref().map(|name| {
+        let read = |file| layouts::parse(&Raw::read(file)?);
+        let layouts = args.mig_config_file.as_deref().map_or(Ok(Layouts::new()), read)?;
+        preview::devices(&args.gpus, Some((name, &layouts)))
+    });
+    let (outcome, path) = match partitioned.transpose() {
+        Ok(gpus) => (evaluate(&path, &overrides, &selection, &args.gpus, gpus), path),
+        Err(problem) => (Err(problem), args.mig_config_file.unwrap_or(path)),
+    };
+    let Outcome { profile, gpus, plan } = outcome.unwrap_or_else(|problem| {
+        let report = Report { errors: vec![problem], warnings: Vec::new() };
+        Outcome { plan: Plan { report, ..Plan::default() }, ..Outcome::default() }
+    });
     let Report { errors, warnings } = &plan.report;
     let file =
         profile.as_ref().filter(|_| path.is_dir()).map_or(path.clone(), |name| path.join(name));
+    let mut labels = labels::of_plan(&plan, &gpus);
+    labels
+        .extend(labels::of_gke(&plan, &gpus).into_iter().filter_map(|(key, it)| Some((key, it?))));
     warnings.iter().for_each(|warning| complain(&render("warning", &file, warning)));
     errors.iter().for_each(|error| complain(&render("error", &file, error)));
     match (args.output.as_str(), errors.is_empty()) {
         ("json", true) => say_json(&json!({
             "resources": plan.resources(),
-            "labels": labels::of_plan(&plan, &gpus),
+            "labels": labels,
             "warnings": warnings.iter().map(ToString::to_string).collect::<Vec<_>>(),
         }))?,
         ("json", false) => say_json(&json!({"errors": errors}))?,
@@ -67,16 +77,25 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(if errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// The chosen profile's name, and its plan.
 fn evaluate(
     path: &Path,
     overrides: &Overrides,
     selection: &Selection,
-    gpus: &[Gpu],
-) -> Result<(Option<String>, Plan), Diagnostic> {
+    spec: &Spec,
+    partitioned: Option<Vec<Gpu>>,
+) -> Result<Outcome, Diagnostic> {
     let source = Source::new(&Raw::read(path)?)?;
     let profile = source.select(selection)?;
-    let mut plan = Plan::new(&profile, overrides, gpus);
+    let gpus =
+        match (partitioned, gpuslice_config::parse(&profile, overrides).config.partition_size) {
+            (Some(gpus), _) => gpus,
+            (None, Some((size, line))) if spec.cards.iter().all(|card| !card.mig_mode) => {
+                preview::devices(spec, Some((&format!("all-{size}"), &Layouts::new())))
+                    .map_err(|problem| Diagnostic { line, ..problem })?
+            }
+            (None, _) => preview::devices(spec, None)?,
+        };
+    let mut plan = Plan::new(&profile, overrides, &gpus, &Default::default());
     plan.unmatched.drain(..).chain(plan.unbudgeted.drain(..)).for_each(|it| plan.report.error(it));
     source.ignored_selection(selection).into_iter().for_each(|warning| plan.report.warn(warning));
     if let Source::Profiles(profiles) = &source {
@@ -95,26 +114,7 @@ fn evaluate(
             }
         }
     }
-    Ok((profile.name, plan))
-}
-
-fn describe(card: &Card) -> Gpu {
-    Gpu {
-        index: card.index,
-        uuid: card.uuid(),
-        product: card.model.product.into(),
-        memory: card
-            .model
-            .memory_bytes()
-            .map(|total_bytes| Memory { total_bytes, reserved_bytes: Model::RESERVED_BYTES }),
-        compute_capability: Some(card.model.compute_capability),
-        mig: match card.mig_instances.len() as u32 {
-            _ if card.model.mig_profiles.is_empty() => Mig::Unsupported,
-            0 => Mig::Disabled,
-            instances => Mig::Enabled { instances },
-        },
-        ..Gpu::default()
-    }
+    Ok(Outcome { profile: profile.name, gpus, plan })
 }
 
 fn render(severity: &str, file: &Path, Diagnostic { message, help, line }: &Diagnostic) -> String {
@@ -125,19 +125,27 @@ fn render(severity: &str, file: &Path, Diagnostic { message, help, line }: &Diag
 fn summary(profile: Option<&str>, plan: &Plan, gpus: &[Gpu]) -> String {
     let row = |gpu: &Gpu| {
         let [resource, slots, memory] = match plan.offers.get(&gpu.uuid) {
+            None if gpus
+                .iter()
+                .any(|it| it.card() == gpu.uuid && plan.offers.contains_key(&it.uuid)) =>
+            {
+                ["its instances", "-", "-"].map(String::from)
+            }
             None => ["not offered", "0", "-"].map(String::from),
             Some(offer) => [
                 offer.resource.clone(),
-                if offer.replicas == 1 {
-                    "1 (unshared)".into()
-                } else {
-                    offer.replicas.to_string()
+                match offer.method {
+                    None => "1 (unshared)".into(),
+                    Some(Method::Mps) => format!("{} (MPS)", offer.replicas),
+                    Some(Method::TimeSlicing) => offer.replicas.to_string(),
                 },
                 plan.budget(gpu, 1, offer.replicas)
                     .map_or("unknown".into(), |it| format!("{} MiB", it / MIB)),
             ],
         };
-        [gpu.index.to_string(), gpu.product.clone(), resource, slots, memory]
+        let model =
+            gpu.instance.as_ref().map_or(gpu.product.clone(), |it| format!("MIG {}", it.profile));
+        [gpu.place(), model, resource, slots, memory]
     };
     let totals = plan
         .resources()
@@ -149,6 +157,10 @@ fn summary(profile: Option<&str>, plan: &Plan, gpus: &[Gpu]) -> String {
         Some(table(["RESOURCE", "CAPACITY"], totals)),
         plan.shares_anything().then(|| match plan.config.limits.are_enforced {
             true => "Memory a slot is a limit, which the shim enforces.".into(),
+            false if plan.offers.values().any(|it| it.method == Some(Method::Mps)) => {
+                "Under MPS, memory a slot is a limit on each process; nothing else enforces it."
+                    .into()
+            }
             false => "Memory a slot is a fair share of the GPU's; nothing enforces it.".into(),
         }),
     ];

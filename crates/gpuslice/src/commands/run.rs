@@ -45,10 +45,11 @@ pub fn run(Args { slots, name, memory, priority, state, command }: Args) -> Resu
         file.to_string_lossy().chars().take(LONGEST_NAME).collect()
     });
     let state_dir = std::path::absolute(&state.state_dir)?;
-    let Granted { gpu, shim } = ask(&state_dir, &Request { slots, name, memory, priority })?;
+    let Granted { gpu, shim, variables } =
+        ask(&state_dir, &Request { slots, name, memory, priority })?;
 
     let mut command = Command::new(program);
-    command.args(arguments).env("CUDA_VISIBLE_DEVICES", gpu);
+    command.args(arguments).env("CUDA_VISIBLE_DEVICES", gpu).envs(variables);
     if let Some(shim) = shim {
         command.env("LD_PRELOAD", preload_list(&state_dir.join(shim))?);
     }

@@ -58,21 +58,42 @@ pub fn of_status(status: &Value) -> Vec<Finding> {
             "Upgrade the chart with --set hostPID=true.",
         ));
     }
+    match (text(status, "/mig/state"), text(status, "/mig/message")) {
+        ("failed", message) => findings.push(Finding::problem(
+            "mig_layout",
+            message,
+            "Put that right, or change the node's label nvidia.com/mig.config.",
+        )),
+        ("pending", message) => findings.push(Finding::warning(
+            "mig_layout",
+            message,
+            "End what is on it; `gpuslice top` names that.",
+        )),
+        _ => {}
+    }
     for gpu in items(status, "/gpus") {
+        let place = gpu["instance"]["index"]
+            .as_u64()
+            .map_or(gpu["index"].to_string(), |it| format!("{}:{it}", gpu["index"]));
+        if let Some(reason) = gpu["paused"].as_str() {
+            findings.push(Finding::problem(
+                "gpu_paused",
+                format!("GPU {place} takes no new pod: {reason}"),
+                "It is offered again by itself once that is put right.",
+            ));
+        }
         if let Some(fault) = gpu["fault"].as_str() {
             findings.push(Finding::problem(
                 "gpu_unhealthy",
-                format!("GPU {} is out of service: {fault}", gpu["index"]),
+                format!("GPU {place} is out of service: {fault}"),
                 RESET,
             ));
         }
         let retired =
             items(gpu, "/holders").iter().filter(|holder| holder["state"] == "draining").count();
         if retired > 0 {
-            let message = format!(
-                "GPU {} waits for pods on {retired} slots of an earlier config",
-                gpu["index"]
-            );
+            let message =
+                format!("GPU {place} waits for pods on {retired} slots of an earlier config");
             findings.push(Finding::warning(
                 "draining",
                 message,
@@ -132,7 +153,7 @@ fn of_config(status: &Value) -> Vec<Finding> {
     let gpus = items(status, "/gpus");
     if config["in_force"] == "current"
         && !gpus.is_empty()
-        && gpus.iter().all(|gpu| gpu["replicas"].as_u64() < Some(2))
+        && gpus.iter().all(|gpu| gpu["replicas"].as_u64() < Some(2) && gpu["instance"].is_null())
     {
         let others: Vec<_> = items(config, "/profiles")
             .iter()

@@ -93,7 +93,10 @@ pub fn rows(nodes: &[NodeUsage], sort: Sort, reversed: bool) -> Vec<Row> {
 
 fn gpu_row(gpu: &GpuUsage) -> Row {
     let cells = [
-        format!(" GPU {} {}", gpu.index, gpu.product),
+        match &gpu.instance {
+            Some(instance) => format!(" MIG {} {}", gpu.place(), instance.profile),
+            None => format!(" GPU {} {}", gpu.index, gpu.product),
+        },
         format!("{}/{}", gpu.slots_held, gpu.slots),
         share(gpu.share),
         sparkline(&gpu.history),

@@ -57,7 +57,10 @@ async fn whole_gpus_come_as_an_nvlink_pair() {
         .iter()
         .map(|it| it.host_path.strip_prefix("/run/driver/dev/").unwrap())
         .collect();
-    assert_eq!(nodes, ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia2", "nvidia3"]);
+    assert_eq!(
+        nodes,
+        ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset", "nvidia2", "nvidia3"]
+    );
 }
 
 #[tokio::test]

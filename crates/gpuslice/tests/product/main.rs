@@ -3,9 +3,13 @@
 
 mod config_changes;
 mod doctor;
+mod handover;
 mod health;
 mod kubelet;
 mod limits;
+mod mig;
+mod mps;
+mod partitioning;
 mod plan;
 mod rig;
 mod simulator;

@@ -130,6 +130,98 @@ fn the_table_shows_usable_memory_a_slot() {
 }
 
 #[test]
+fn layouts_are_previewed_and_checked_against_profiles_and_placements() {
+    let layouts = tempfile::NamedTempFile::new().unwrap();
+    let preview = |gpus: &str, name: &str, instances: &str| {
+        let h100 = format!(
+            "{{device-filter: ['0x233010DE'], devices: [1], mig-enabled: true, mig-devices: {{{instances}}}}}"
+        );
+        let text = format!(
+            "version: v1\nmig-configs: {{own: [{{devices: all, mig-enabled: false}}, {h100}]}}"
+        );
+        std::fs::write(&layouts, text).unwrap();
+        with_config("flags: {migStrategy: mixed}", &format!("{gpus} --mig-config {name}"), |it| {
+            answer(it.arg("--mig-config-file").arg(layouts.path()))
+        })
+    };
+    let mig = |counts: &[(&str, u32)]| {
+        Value::from_iter(counts.iter().map(|(name, count)| (format!("nvidia.com/{name}"), *count)))
+    };
+    for (gpus, name, instances, resources) in [
+        ("H100,A100-40", "all-1g.10gb", "", mig(&[("mig-1g.10gb", 11)])),
+        (
+            "H200",
+            "all-balanced",
+            "",
+            mig(&[("mig-1g.18gb", 2), ("mig-2g.35gb", 1), ("mig-3g.71gb", 1)]),
+        ),
+        ("A30", "all-balanced", "", mig(&[("mig-1g.6gb", 2), ("mig-2g.12gb", 1)])),
+        ("B200", "all-1g.23gb.me", "", mig(&[("mig-1g.23gb.me", 1)])),
+        ("T4,H100:7g.80gb", "all-disabled", "", mig(&[("gpu", 2)])),
+        (
+            "2xH100:7g.80gb",
+            "own",
+            "1g.10gb: 4, 3g.40gb: 1",
+            mig(&[("gpu", 1), ("mig-1g.10gb", 4), ("mig-3g.40gb", 1)]),
+        ),
+        ("2xH100", "own", "1c.3g.40gb: 6", mig(&[("gpu", 1), ("mig-1c.3g.40gb", 6)])),
+        ("2xA30", "own", "1g.10gb: 7", mig(&[("gpu", 2)])),
+    ] {
+        assert_eq!(preview(gpus, name, instances)["resources"], resources, "{name} on {gpus}");
+    }
+    for (gpus, name, instances, words) in [
+        ("H100,T4", "all-1g.10gb", "", "GPU 1 (`Tesla T4`) does not support MIG"),
+        ("H100", "all-1g.5gb", "", "no MIG profile `1g.5gb`"),
+        ("H100", "al-balanced", "", "did you mean `all-balanced`"),
+        ("2xH100", "own", "1g.10gb: 8", "at most 7"),
+        ("2xH100", "own", "3g.40gb: 2, 1g.10gb: 1", "no room"),
+    ] {
+        let errors = preview(gpus, name, instances)["errors"].to_string();
+        assert!(errors.contains(words), "{errors}");
+    }
+}
+
+#[test]
+fn what_mps_and_single_cannot_serve_is_refused() {
+    let mps =
+        |rest: &str| rules(rest).replace("timeSlicing", "mps") + "flags: {migStrategy: single}";
+    for (config, gpus, words) in [
+        (mps("name: gpu, replicas: 49"), "V100", "at most 48"),
+        (mps("name: gpu, replicas: 2"), "A30:4x1g.6gb", "MIG instances"),
+        (mps("name: gpu, replicas: 2, devices: [0]"), "2xT4", "`rename`"),
+        (
+            "flags: {migStrategy: single}".into(),
+            "A30:4g.24gb,A30:1g.6gb",
+            "`1g.6gb` on GPU 1; `4g.24gb` on GPU 0",
+        ),
+        ("flags: {migStrategy: single}".into(), "A30:", "no instance"),
+        (r#"{"GPUPartitionSize": "1g.5gb"}"#.into(), "A100-40:7g.40gb", "`7g.40gb` on GPU 0"),
+    ] {
+        let errors = with_config(&config, gpus, answer)["errors"].to_string();
+        assert!(errors.contains(words), "{errors}");
+    }
+    let both = "sharing:\n  mps: {resources: [{name: gpu, devices: [0], rename: gpu-mps, replicas: 4}]}\n  \
+                timeSlicing: {resources: [{name: gpu, devices: [1], replicas: 2}]}";
+    assert_eq!(
+        with_config(both, "2xT4", answer)["resources"],
+        json!({GPU: 2, "nvidia.com/gpu-mps": 4})
+    );
+}
+
+#[test]
+fn gkes_file_gives_a_plan_and_on_request_its_labels() {
+    let file = r#"{"GPUPartitionSize": "1g.5gb", "GPUSharingConfig": {"GPUSharingStrategy": "time-sharing", "MaxSharedClientsPerGPU": 3}}"#;
+    let plan = with_config(file, "A100-40 --gke-labels", answer);
+    assert_eq!(plan["resources"], json!({GPU: 21}));
+    let labels = ["gpu-sharing-strategy", "max-shared-clients-per-gpu", "gpu-partition-size"];
+    assert_eq!(
+        labels.map(|it| plan["labels"][format!("cloud.google.com/gke-{it}")].clone()),
+        ["time-sharing", "3", "1g.5gb"]
+    );
+    assert!(!with_config(file, "A100-40", answer).to_string().contains("gke-"));
+}
+
+#[test]
 fn the_schema_closes_every_mapping() {
     let schema: Value = serde_json::from_str(&outcome(&mut gpuslice("schema")).unwrap()).unwrap();
     let rule = schema

@@ -84,8 +84,12 @@ impl Node {
     }
 
     pub fn edit(&self, config: &str) {
-        fs::write(self.path("draft"), config).unwrap();
-        fs::rename(self.path("draft"), self.path("config")).unwrap();
+        self.write("config", config);
+    }
+
+    pub fn write(&self, name: &str, text: &str) {
+        fs::write(self.path("draft"), text).unwrap();
+        fs::rename(self.path("draft"), self.path(name)).unwrap();
     }
 
     /// The binary with these words as arguments, on the node's machine.
@@ -132,6 +136,11 @@ impl Node {
 
     pub fn simctl(&self, words: &str) -> Result<String, String> {
         outcome(gpuslice(&format!("simctl --dir machine {words}")).current_dir(&self.folder))
+    }
+
+    /// What `simctl show` says of the machine.
+    pub fn machine(&self) -> Value {
+        serde_json::from_str(&self.simctl("show -o json").unwrap()).unwrap()
     }
 
     pub fn control(&self, words: &str) -> Result<String, String> {

@@ -17,8 +17,8 @@ const MEMORY_TEMPERATURE_FIELD: u32 = 82;
 const UNSIGNED_INT: u32 = 1;
 
 /// Calls `fill` with room for `*count` items, and with more room until it has enough. `T` must be
-/// one of NVML's structs of integers.
-fn list<T: Copy>(fill: impl Fn(*mut T, &mut u32) -> Result<()>) -> Result<Vec<T>> {
+/// one of NVML's handles, or structs of integers.
+pub(super) fn list<T: Copy>(fill: impl Fn(*mut T, &mut u32) -> Result<()>) -> Result<Vec<T>> {
     let mut capacity = FIRST_CAPACITY;
     loop {
         let mut items = vec![MaybeUninit::<T>::zeroed(); capacity];
@@ -31,7 +31,7 @@ fn list<T: Copy>(fill: impl Fn(*mut T, &mut u32) -> Result<()>) -> Result<Vec<T>
             Err(error) => return Err(error),
             Ok(()) => {
                 items.truncate(count as usize);
-                // SAFETY: every item is zeroed or written by NVML, and both are valid for integers.
+                // SAFETY: every item is zeroed or written by NVML, and both are valid for these.
                 return Ok(items.iter().map(|it| unsafe { it.assume_init() }).collect());
             }
         }
@@ -45,6 +45,11 @@ impl Nvml {
         let mut found = list(|items, count| {
             call!(library, nvmlDeviceGetComputeRunningProcesses_v3(device.0, count, items))
         })?;
+        // Clients of MPS have a list of their own.
+        let clients = list(|items, count| {
+            call!(library, nvmlDeviceGetMPSComputeRunningProcesses_v3(device.0, count, items))
+        });
+        found.extend(clients.unwrap_or_default());
         let computing = found.len();
         match list(|items, count| {
             call!(library, nvmlDeviceGetGraphicsRunningProcesses_v3(device.0, count, items))

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::path::Path;
 
+use gpuslice_config::layouts::PciId;
 use gpuslice_core::hardware::Memory;
 use nvml_wrapper_sys::bindings::{
     NvmlLib, nvmlDevice_t, nvmlEventSet_t, nvmlMemory_v2_t, nvmlPciInfo_t,
@@ -12,6 +13,7 @@ use nvml_wrapper_sys::bindings::{
 
 pub mod code {
     pub const UNINITIALIZED: u32 = 1;
+    pub const INVALID_ARGUMENT: u32 = 2;
     pub const NOT_SUPPORTED: u32 = 3;
     pub const NO_PERMISSION: u32 = 4;
     pub const NOT_FOUND: u32 = 6;
@@ -23,7 +25,12 @@ pub mod code {
     pub const FUNCTION_NOT_FOUND: u32 = 13;
     pub const GPU_IS_LOST: u32 = 15;
     pub const RESET_REQUIRED: u32 = 16;
+    pub const IN_USE: u32 = 19;
 }
+
+pub const EXCLUSIVE_PROCESS: u32 = 3;
+/// In an event that is about the whole GPU.
+const NO_INSTANCE: u32 = u32::MAX;
 
 const XID_EVENT: u64 = 0x8;
 const MEMORY_V2: u32 = size_of::<nvmlMemory_v2_t>() as u32 | 2 << 24;
@@ -75,6 +82,7 @@ macro_rules! get_text {
 
 // Declared after the macros, so that it can use them.
 mod activity;
+mod mig;
 
 fn text(buffer: &[c_char]) -> String {
     let bytes: Vec<u8> =
@@ -210,18 +218,23 @@ impl Nvml {
         Ok((major.unsigned_abs(), minor.unsigned_abs()))
     }
 
-    pub fn is_in_mig_mode(&self, device: Device) -> Result<bool> {
-        let mut current = 0;
-        get!(self.library, nvmlDeviceGetMigMode(device.0, &mut current))
-            .map(|_pending| current == 1)
+    pub fn pci_id(&self, device: Device) -> Result<PciId> {
+        get!(self.library, nvmlDeviceGetPciInfo_v3(device.0))
+            .map(|info| PciId { model: info.pciDeviceId, subsystem: Some(info.pciSubSystemId) })
     }
 
-    pub fn mig_instance_count(&self, device: Device) -> Result<u32> {
-        let most = get!(self.library, nvmlDeviceGetMaxMigDeviceCount(device.0))?;
-        let exists = |at: &u32| {
-            get!(self.library, nvmlDeviceGetMigDeviceHandleByIndex(device.0, *at)).is_ok()
-        };
-        Ok((0..most).filter(exists).count() as u32)
+    pub fn compute_mode(&self, device: Device) -> Result<u32> {
+        get!(self.library, nvmlDeviceGetComputeMode(device.0))
+    }
+
+    pub fn set_compute_mode(&self, device: Device, mode: u32) -> Result<()> {
+        call!(self.library, nvmlDeviceSetComputeMode(device.0, mode))
+    }
+
+    /// Passes over GPUs that do not answer.
+    pub fn device_with_uuid(&self, uuid: &str) -> Option<Device<'_>> {
+        let mut devices = (0..self.device_count().ok()?).filter_map(|at| self.device(at).ok());
+        devices.find(|device| self.uuid(*device).is_ok_and(|it| it == uuid))
     }
 
     pub fn virtualization_mode(&self, device: Device) -> Result<u32> {
@@ -256,6 +269,13 @@ impl Nvml {
     }
 }
 
+pub struct XidEvent<'a> {
+    pub device: Device<'a>,
+    pub xid: u64,
+    pub gpu_instance_id: Option<u32>,
+    pub compute_instance_id: Option<u32>,
+}
+
 pub struct XidWatch<'a> {
     library: &'a NvmlLib,
     set: nvmlEventSet_t,
@@ -266,15 +286,20 @@ impl<'a> XidWatch<'a> {
         call!(self.library, nvmlDeviceRegisterEvents(device.0, XID_EVENT, self.set))
     }
 
-    pub fn wait(&self, timeout_ms: u32) -> Result<Option<(Device<'a>, u64)>> {
+    pub fn wait(&self, timeout_ms: u32) -> Result<Option<XidEvent<'a>>> {
         let mut event = MaybeUninit::zeroed();
         match call!(self.library, nvmlEventSetWait_v2(self.set, event.as_mut_ptr(), timeout_ms)) {
             Err(Error { code: code::TIMEOUT, .. }) => Ok(None),
             outcome => outcome.map(|()| {
                 // SAFETY: the struct holds a pointer and integers, so zero is valid.
                 let event = unsafe { event.assume_init() };
-                (event.eventType == XID_EVENT)
-                    .then_some((Device(event.device, PhantomData), event.eventData))
+                (event.eventType == XID_EVENT).then_some(XidEvent {
+                    device: Device(event.device, PhantomData),
+                    xid: event.eventData,
+                    gpu_instance_id: Some(event.gpuInstanceId).filter(|id| *id != NO_INSTANCE),
+                    compute_instance_id: Some(event.computeInstanceId)
+                        .filter(|id| *id != NO_INSTANCE),
+                })
             }),
         }
     }

@@ -1,20 +1,26 @@
 //! The node's whole state: facts go in, and what to advertise, label and remember comes out.
 
+mod grants;
+mod pauses;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gpuslice_config::{Diagnostic, Overrides, Profile, Raw, Selection, quote};
 use serde::{Deserialize, Serialize};
 
-use crate::handover::{self, Edits};
 use crate::hardware::{Gpu, Host, Survey};
 use crate::health::{Cause, Checks, Epoch, Fault, Health, Probe};
 use crate::holders::{Holders, Observation};
 use crate::in_force::InForce;
 use crate::labels::{self, Labels};
+use crate::mig::partitioner::Partitioner;
+use crate::mps::{Daemons, Mps};
 use crate::notice::Notice;
-use crate::placement;
+
 use crate::slots::{Slot, Slots, State, Wanted};
+pub use grants::Refusal;
+pub use pauses::CdiSpecs;
 
 /// What only the agent knows, and so keeps across restarts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +32,14 @@ pub struct Remembered {
     pub gpus: Vec<Gpu>,
     pub gpus_seen_in: Epoch,
     pub faults: BTreeMap<String, Fault>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub instances: Vec<Gpu>,
+    /// Like `profile_label`, but kept only by an agent that partitions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layout_label: Option<String>,
+    /// A reboot empties the MPS root, but the kubelet starts the same clients again.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub mps_orders: Daemons,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,21 +47,6 @@ pub struct Advertised {
     pub id: String,
     pub healthy: bool,
     pub numa_node: Option<u32>,
-}
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    #[error("unknown device {}", quote(.0))]
-    Unknown(String),
-    #[error("device {id} is out of service: {problem}")]
-    Faulty { id: String, problem: String },
-    #[error("device {0} is not on offer while its GPU drains after a config change")]
-    NotOffered(String),
-    // The wording is NVIDIA's, since alerts and runbooks match on it.
-    #[error("maximum request size for shared resources is 1; found {0}")]
-    MoreThanOne(usize),
-    #[error("no config is in force")]
-    NoConfig,
 }
 
 #[derive(Debug)]
@@ -60,6 +59,14 @@ pub struct Node {
     /// None until the first survey; until then `gpus` is only what was remembered.
     pub(crate) host: Option<Host>,
     pub(crate) unidentified: BTreeMap<u32, String>,
+    /// Why each device that is sound and in the plan takes no new tenant.
+    pub(crate) pauses: BTreeMap<String, String>,
+    pub(crate) mps: Mps,
+    partitioner: Option<Partitioner>,
+    layout_label: Option<String>,
+    /// When each pod that is in a layout's way was last asked to leave, by UID.
+    evicted_at: BTreeMap<String, Duration>,
+    cdi: CdiSpecs,
     replicas_at_grant: BTreeMap<Slot, u32>,
     absent: BTreeSet<String>,
     epoch: Epoch,
@@ -86,7 +93,13 @@ impl Node {
             health,
             holders: Holders::default(),
             slots: Slots::default(),
-            gpus: remembered.gpus,
+            gpus: [remembered.gpus, remembered.instances].concat(),
+            pauses: BTreeMap::new(),
+            mps: Mps { orders: remembered.mps_orders, ..Mps::default() },
+            partitioner: None,
+            layout_label: remembered.layout_label,
+            evicted_at: BTreeMap::new(),
+            cdi: CdiSpecs::default(),
             host: None,
             unidentified: BTreeMap::new(),
             replicas_at_grant: BTreeMap::new(),
@@ -118,7 +131,9 @@ impl Node {
 
     pub fn surveyed(&mut self, Survey { host, mut gpus, mut unreadable }: Survey, epoch: Epoch) {
         self.absent.clear();
-        for known in std::mem::take(&mut self.gpus) {
+        let (known, instances): (Vec<_>, Vec<_>) =
+            std::mem::take(&mut self.gpus).into_iter().partition(|gpu| gpu.instance.is_none());
+        for known in known {
             if gpus.iter().any(|gpu| gpu.uuid == known.uuid) {
                 continue;
             }
@@ -140,7 +155,12 @@ impl Node {
                 }
             };
             self.health.probed(&known.uuid, probe, &epoch);
+            gpus.extend(instances.iter().filter(|it| it.card() == known.uuid).cloned());
             gpus.push(known);
+        }
+        self.health.forget_cured(|uuid| gpus.iter().any(|gpu| gpu.uuid == uuid), &epoch);
+        if epoch.is_after(&self.epoch) {
+            self.partitioner.iter_mut().for_each(Partitioner::retry_now);
         }
         let reasons = unreadable.into_iter().filter_map(|(index, probe)| match probe {
             Probe::Lost(reason) | Probe::Failing(reason) => Some((index, reason)),
@@ -154,7 +174,7 @@ impl Node {
                 format!("GPU {index} cannot be identified ({reason}), so it is not offered");
             self.notices.push(Notice::warning("GPUFault", message));
         }
-        gpus.sort_by_key(|gpu| gpu.index);
+        gpus.sort_by_key(|gpu| (gpu.index, gpu.instance.as_ref().map(|it| it.index)));
         (self.host, self.gpus, self.unidentified, self.epoch) =
             (Some(host), gpus, unreadable, epoch);
         self.config_changed = true;
@@ -173,10 +193,14 @@ impl Node {
         self.holders.observe(observation)
     }
 
-    /// `name` is an index or a UUID. The answer is for the administrator to read.
+    /// Why the device is out of service, if it is. A GPU's fault is its instances' too.
+    pub fn problem(&self, gpu: &Gpu) -> Option<String> {
+        self.health.problem(gpu.card()).or_else(|| self.health.problem(&gpu.uuid))
+    }
+
+    /// `name` is an index, `GPU:INSTANCE` or a UUID. The answer is for the administrator to read.
     pub fn clear_fault(&mut self, name: &str) -> Result<String, String> {
-        let is_named =
-            |gpu: &&Gpu| gpu.uuid.eq_ignore_ascii_case(name) || name.parse() == Ok(gpu.index);
+        let is_named = |gpu: &&Gpu| gpu.uuid.eq_ignore_ascii_case(name) || name == gpu.place();
         let named = self.gpus.iter().filter(is_named);
         // An absent GPU's index may have passed to another; the faulty one is meant.
         let Some(gpu) = named.min_by_key(|gpu| self.health.problem(&gpu.uuid).is_none()) else {
@@ -188,9 +212,12 @@ impl Node {
             ));
         };
         let (subject, uuid) = (describe(gpu), gpu.uuid.clone());
+        if let Some(problem) = self.health.problem(gpu.card()).filter(|_| gpu.instance.is_some()) {
+            return Err(format!("the fault is all of GPU {}'s ({problem}); clear that", gpu.index));
+        }
         if self.absent.remove(&uuid) {
             self.health.clear(&uuid);
-            self.gpus.retain(|gpu| gpu.uuid != uuid);
+            self.gpus.retain(|gpu| gpu.card() != uuid);
             self.config_changed = true;
             return Ok(format!("{subject} is no longer in this machine, and is forgotten"));
         }
@@ -199,10 +226,9 @@ impl Node {
                 "{subject} still does not answer ({reason}); reset it or reboot first"
             ));
         }
-        Ok(format!(
-            "{subject} {}",
-            if self.health.clear(&uuid) { "is back in service" } else { "has no fault" }
-        ))
+        let within = self.gpus.iter().filter(|gpu| gpu.uuid == uuid || gpu.card() == uuid);
+        let cleared = within.filter(|gpu| self.health.clear(&gpu.uuid)).count();
+        Ok(format!("{subject} {}", if cleared > 0 { "is back in service" } else { "has no fault" }))
     }
 
     /// Draws the consequences of everything that the node has been told.
@@ -211,15 +237,44 @@ impl Node {
             return;
         }
         if std::mem::take(&mut self.config_changed) {
-            self.notices.extend(self.config.reconsider(&self.gpus));
+            self.reconsider();
         }
         self.announce_health();
-        let overhangs: Vec<_> = self.gpus.iter().map(|gpu| self.overhang(&gpu.uuid)).collect();
-        let wanted = self.gpus.iter().zip(overhangs).map(|(gpu, overhang)| Wanted {
+        self.notices.extend(self.partitioner.as_mut().and_then(Partitioner::take_notice));
+        let earlier = self.pauses.clone();
+        self.update_slots(now);
+        let in_use = BTreeSet::from_iter(
+            self.gpus.iter().filter(|it| self.is_in_use(it)).map(|it| it.uuid.clone()),
+        );
+        if self.mps.advance(|gpu| in_use.contains(gpu)) {
+            self.update_slots(now);
+        }
+        self.announce_pauses(&earlier);
+    }
+
+    fn reconsider(&mut self) {
+        self.reconsider_layout();
+        let changing = self.changing();
+        self.notices.extend(self.config.reconsider(&self.gpus, &changing));
+        let plan = self.config.plan();
+        let staying = self.gpus.iter().filter(|gpu| !changing.contains(gpu.card()));
+        self.mps.wanted = plan.map(|plan| crate::mps::wanted(plan, staying)).unwrap_or_default();
+        if let Some(plan) = plan {
+            self.health.set_critical_xids(plan.config.critical_xids.clone());
+        }
+    }
+
+    fn update_slots(&mut self, now: Duration) {
+        self.pauses = self.find_pauses();
+        let facts = Vec::from_iter(
+            self.gpus.iter().map(|it| (self.overhang(&it.uuid), self.problem(it).is_some())),
+        );
+        let wanted = self.gpus.iter().zip(facts).map(|(gpu, (overhang, faulty))| Wanted {
             overhang,
             uuid: &gpu.uuid,
             offer: self.config.offer(&gpu.uuid),
-            faulty: self.health.problem(&gpu.uuid).is_some(),
+            faulty,
+            paused: self.pauses.contains_key(&gpu.uuid),
         });
         self.slots.update(wanted, &self.holders, now);
     }
@@ -291,94 +346,37 @@ impl Node {
         lists
     }
 
-    pub fn prefer(&self, request: &placement::Request) -> Vec<String> {
-        self.config
-            .plan()
-            .map_or_else(Vec::new, |plan| placement::prefer(request, plan, &self.gpus))
-    }
-
-    /// Grants every container its slots, or none. `exists` says whether the host has a `/dev` path.
-    pub fn allocate(
-        &mut self,
-        resource: &str,
-        containers: &[Vec<String>],
-        exists: &dyn Fn(&str) -> bool,
-        now: Duration,
-    ) -> Result<Vec<Edits>, Refusal> {
-        let config = &self.config.plan().ok_or(Refusal::NoConfig)?.config;
-        let (mut edits, mut granted) = (Vec::new(), Vec::new());
-        for ids in containers {
-            let slots =
-                ids.iter().map(|id| self.claimable(resource, id)).collect::<Result<Vec<_>, _>>()?;
-            let is_shared = slots.iter().any(|slot| slot.replica.is_some());
-            if config.time_slicing.fail_requests_greater_than_one && is_shared && slots.len() > 1 {
-                return Err(Refusal::MoreThanOne(slots.len()));
-            }
-            let gpus: Vec<&Gpu> =
-                self.gpus.iter().filter(|gpu| slots.iter().any(|it| it.gpu == gpu.uuid)).collect();
-            edits.push(handover::edits(&config.handover, &gpus, exists));
-            granted.extend(slots);
-        }
-        granted.into_iter().for_each(|slot| self.holders.grant(slot, now));
-        Ok(edits)
-    }
-
-    /// The resource and IDs of `count` free slots of one GPU, for a node without a kubelet.
-    pub fn free_slots(&self, count: u32) -> Result<(String, Vec<String>), String> {
-        let plan = self.config.plan().ok_or(Refusal::NoConfig.to_string())?;
-        let free_on = |gpu: &Gpu| {
-            let slots = self.slots.on(&gpu.uuid);
-            let free =
-                slots.filter(|(slot, state)| *state == State::Offered && !self.holders.holds(slot));
-            free.map(|(slot, _)| slot.clone()).collect::<Vec<_>>()
-        };
-        let all: Vec<_> = self.gpus.iter().map(free_on).collect();
-        let most = all.iter().map(Vec::len).max().unwrap_or(0);
-        let fitting =
-            all.iter().filter_map(|free| Some((free.len() as i64, free.get(..count as usize)?)));
-        match fitting
-            .min_by_key(|(free, _)| if plan.config.placement.packed { *free } else { -free })
-        {
-            Some((_, slots @ [first, ..])) => {
-                Ok((first.resource.clone(), slots.iter().map(Slot::to_string).collect()))
-            }
-            _ => Err(format!(
-                "no GPU has enough free slots: {count} wanted, and at most {most} free on one. `gpuslice top` shows who holds them"
-            )),
-        }
-    }
-
-    fn claimable(&self, resource: &str, id: &str) -> Result<Slot, Refusal> {
-        let slot = Slot::parse(resource, id);
-        if self.slots.state(&slot).is_none()
-            || self.gpu(&slot.gpu).is_none()
-            || slot.to_string() != id
-        {
-            return Err(Refusal::Unknown(id.into()));
-        }
-        if let Some(problem) = self.health.problem(&slot.gpu) {
-            return Err(Refusal::Faulty { id: id.into(), problem });
-        }
-        // A held slot is asked for again when a container reuses its init container's.
-        if self.slots.is_claimable(&slot) || self.holders.holds(&slot) {
-            Ok(slot)
-        } else {
-            Err(Refusal::NotOffered(id.into()))
-        }
-    }
-
     /// None while there is nothing to say, which must leave the Node's labels as they are.
     pub fn labels(&self, machine_type: Option<&str>) -> Option<Labels> {
-        let mut labels = labels::of_plan(self.config.plan()?, &self.gpus);
+        let mut labels = labels::of_plan(self.config.labelled()?, &self.gpus);
         labels.extend(labels::of_host(self.host.as_ref()?, machine_type, &self.gpus));
+        // The supervisor's pod selects on this, and must stay until MPS has been undone.
+        if !self.mps.orders.is_empty() || !self.mps.supervision.claimed.is_empty() {
+            labels.insert("nvidia.com/mps.capable".into(), true.to_string());
+        }
         Some(labels)
     }
 
+    /// Labels that are the agent's only while a setting says so.
+    pub fn optional_labels(&self) -> labels::LabelChanges {
+        let gke = self.config.labelled().map(|plan| labels::of_gke(plan, &self.gpus));
+        let mut labels = gke.unwrap_or_default();
+        if self.partitioner.is_some() && self.host.is_some() && self.layout_label.is_some() {
+            let state = self.partitioning().map(|progress| progress.state.into());
+            labels.insert(crate::mig::partitioner::STATE_LABEL.into(), state);
+        }
+        labels
+    }
+
     pub fn remembered(&self) -> Remembered {
+        let (gpus, instances) = self.gpus.iter().cloned().partition(|gpu| gpu.instance.is_none());
         Remembered {
             last_good_config: self.config.last_good().cloned(),
             profile_label: self.config.selection.label.clone(),
-            gpus: self.gpus.clone(),
+            gpus,
+            instances,
+            layout_label: self.layout_label.clone(),
+            mps_orders: self.mps.orders.clone(),
             gpus_seen_in: self.epoch.clone(),
             faults: self.health.faults().clone(),
         }
@@ -386,5 +384,5 @@ impl Node {
 }
 
 fn describe(gpu: &Gpu) -> String {
-    format!("GPU {} ({})", gpu.index, gpu.uuid)
+    format!("GPU {} ({})", gpu.place(), gpu.uuid)
 }

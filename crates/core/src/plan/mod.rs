@@ -1,13 +1,16 @@
-//! Which resource, and how many slots, a config gives each GPU.
+//! Which resource, and how many slots, a config gives each device.
+
+mod naming;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpuslice_config::{
-    Config, DEFAULT_RESOURCE, DeviceRef, Devices, Diagnostic, MigStrategy, Overrides, Pattern,
-    Profile, Report, Rule, closest, quote,
+    Config, DeviceRef, Devices, Diagnostic, Method, Overrides, Profile, Report, Requests, Rule,
+    closest, quote,
 };
 
-use crate::hardware::{Gpu, Mig};
+use crate::hardware::Gpu;
+pub use naming::mig_name;
 
 /// The largest gRPC message that the kubelet accepts.
 const LARGEST_DEVICE_LIST: u64 = 4 << 20;
@@ -23,6 +26,10 @@ pub struct Offer {
     pub replicas: u32,
     /// Whether the sharing rule changed the resource's name.
     pub renamed: bool,
+    /// None if it is not shared.
+    pub method: Option<Method>,
+    /// Whether a container that asks for several slots is refused.
+    pub only_one: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -37,12 +44,24 @@ pub struct Plan {
     /// The GPUs that are left out because their memory is to be limited and is not known. The agent
     /// goes on with the others, and `gpuslice plan` refuses.
     pub unbudgeted: Vec<Diagnostic>,
+    /// Set if the GPUs are partitioned in a way that the config cannot offer. It is among the errors.
+    pub has_clash: bool,
 }
 
 impl Plan {
-    pub fn new(profile: &Profile, overrides: &Overrides, gpus: &[Gpu]) -> Self {
+    /// `changing` holds the GPUs that are about to be partitioned.
+    pub fn new(
+        profile: &Profile,
+        overrides: &Overrides,
+        gpus: &[Gpu],
+        changing: &BTreeSet<String>,
+    ) -> Self {
         let parsed = gpuslice_config::parse(profile, overrides);
         let mut plan = Self::for_config(parsed.config, gpus);
+        if let Some(clash) = naming::clash(&plan.config, gpus, changing) {
+            (plan.offers, plan.has_clash) = (BTreeMap::new(), true);
+            plan.report.error(clash);
+        }
         if !parsed.has_every_rule {
             plan.unmatched.clear();
         }
@@ -52,14 +71,8 @@ impl Plan {
 
     fn for_config(config: Config, gpus: &[Gpu]) -> Self {
         let mut report = Report::default();
-        let named: Vec<(&Gpu, &str)> = gpus
-            .iter()
-            .filter(|gpu| is_offered(gpu, &config, &mut report))
-            .map(|gpu| (gpu, base_name(gpu, &config)))
-            .collect();
-
-        warn_of_unused_patterns(&config, gpus, &mut report);
-        let rules = &config.time_slicing.rules;
+        let named = naming::named(&config, gpus, &mut report);
+        let rules = &config.rules;
         let mut rule_of = BTreeMap::new();
         let mut unmatched = Vec::new();
         for rule in rules {
@@ -77,17 +90,27 @@ impl Plan {
             unmatched.drain(..).for_each(|warning| report.warn(warning));
         }
 
-        let offer = |(gpu, name): &(&Gpu, &str)| {
+        let offer = |(gpu, name): &(&Gpu, String)| {
             let rule = rule_of.get(gpu.uuid.as_str());
-            let resource = rule.map_or(name.to_string(), |rule| {
-                rule.offered_as(config.time_slicing.rename_by_default)
-            });
-            let replicas = rule.map_or(1, |rule| rule.replicas);
-            (gpu.uuid.clone(), Offer { renamed: resource != *name, resource, replicas })
+            let resource = rule.map_or(name.clone(), |rule| rule.offered_as());
+            let sharing = rule.filter(|rule| rule.replicas > 1);
+            let offer = Offer {
+                renamed: resource != *name,
+                resource,
+                replicas: sharing.map_or(1, |rule| rule.replicas),
+                method: sharing.map(|rule| rule.method),
+                only_one: sharing.is_some_and(|rule| match rule.requests {
+                    Requests::Any => false,
+                    Requests::One => true,
+                    Requests::OneAmongDevices => named.len() > 1,
+                }),
+            };
+            (gpu.uuid.clone(), offer)
         };
         let offers = named.iter().map(offer).collect();
         check_sizes(&offers, &rule_of, &mut report);
-        let mut plan = Self { config, offers, report, unmatched, unbudgeted: Vec::new() };
+        check_mps(gpus, &offers, &rule_of, &mut report);
+        let mut plan = Self { config, offers, report, unmatched, ..Self::default() };
         plan.leave_out_unbudgeted(gpus);
         plan
     }
@@ -113,7 +136,7 @@ impl Plan {
 
     /// The memory that a GPU's slots divide.
     pub fn usable_bytes(&self, gpu: &Gpu) -> Option<u64> {
-        gpu.memory.map(|memory| memory.bytes_per_slot(1)).or(self.config.limits.device_memory_bytes)
+        gpu.usable_bytes().or(self.config.limits.device_memory_bytes)
     }
 
     /// What so many of a GPU's `replicas` slots give.
@@ -146,62 +169,9 @@ pub fn is_display(gpu: &Gpu) -> bool {
     DISPLAY_MODELS.contains(&gpu.product.as_str())
 }
 
-fn is_offered(gpu: &Gpu, config: &Config, report: &mut Report) -> bool {
-    let Mig::Enabled { instances } = gpu.mig else { return !is_display(gpu) };
-    if instances > 0 && config.mig_strategy != MigStrategy::None {
-        let strategy = config.mig_strategy.name();
-        let message =
-            format!("offering MIG instances (`migStrategy: {strategy}`) is not supported yet");
-        let help =
-            "turn MIG off on this node, or use `migStrategy: none` to offer only its other GPUs";
-        report.error(Diagnostic::new(config.mig_strategy_line, message, help));
-    } else {
-        let message = format!("GPU {} is in MIG mode, so it is not offered", gpu.index);
-        report.warn(Diagnostic::new(
-            None,
-            message,
-            "CUDA cannot use it whole; turn MIG off to offer it",
-        ));
-    }
-    false
-}
-
-fn base_name<'a>(gpu: &Gpu, config: &'a Config) -> &'a str {
-    let found = config.gpu_patterns.iter().find(|it| matches_wildcards(&it.pattern, &gpu.product));
-    found.map_or(DEFAULT_RESOURCE, |pattern| &pattern.name)
-}
-
-fn warn_of_unused_patterns(config: &Config, gpus: &[Gpu], report: &mut Report) {
-    let products: BTreeSet<_> = gpus.iter().map(|gpu| quote(&gpu.product)).collect();
-    let help = format!(
-        "a pattern covers the whole product name, here {}",
-        Vec::from_iter(products).join(", ")
-    );
-    for Pattern { pattern, line, .. } in &config.gpu_patterns {
-        if !gpus.iter().any(|gpu| matches_wildcards(pattern, &gpu.product)) {
-            report.warn(Diagnostic::new(
-                *line,
-                format!("the pattern {} matches no GPU", quote(pattern)),
-                &help,
-            ));
-        }
-    }
-}
-
-fn matches_wildcards(pattern: &str, text: &str) -> bool {
-    let Some((prefix, rest)) = pattern.split_once('*') else { return pattern == text };
-    let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inner = text.strip_prefix(prefix).and_then(|text| text.strip_suffix(suffix));
-    inner
-        .and_then(|inner| {
-            middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))
-        })
-        .is_some()
-}
-
 fn matching<'a>(
     rule: &Rule,
-    named: &[(&'a Gpu, &str)],
+    named: &[(&'a Gpu, String)],
     all: &[Gpu],
     report: &mut Report,
 ) -> Vec<&'a Gpu> {
@@ -222,8 +192,8 @@ fn matching<'a>(
     };
     let is = |device: &DeviceRef, gpu: &Gpu| match device {
         DeviceRef::Index(index) => *index == gpu.index,
-        DeviceRef::Uuid(uuid) => uuid.eq_ignore_ascii_case(&gpu.uuid),
-        DeviceRef::Mig(_) => false,
+        DeviceRef::Uuid(uuid) => uuid.eq_ignore_ascii_case(gpu.card()),
+        DeviceRef::Mig(id) => id.eq_ignore_ascii_case(&gpu.uuid) || *id == gpu.place(),
     };
     let matched: Vec<_> =
         candidates.filter(|gpu| listed.iter().any(|device| is(device, gpu))).collect();
@@ -240,10 +210,11 @@ fn matching<'a>(
     matched
 }
 
-fn matches_nothing(rule: &Rule, named: &[(&Gpu, &str)]) -> Diagnostic {
+fn matches_nothing(rule: &Rule, named: &[(&Gpu, String)]) -> Diagnostic {
     let mut present = BTreeMap::<&str, Vec<String>>::new();
     for (gpu, name) in named {
-        present.entry(name).or_default().push(format!("{} ({})", gpu.index, quote(&gpu.product)));
+        let kind = gpu.instance.as_ref().map_or(&gpu.product, |instance| &instance.profile);
+        present.entry(name).or_default().push(format!("{} ({})", gpu.place(), quote(kind)));
     }
     let listing: Vec<_> =
         present.iter().map(|(name, gpus)| format!("`{name}` on GPU {}", gpus.join(", "))).collect();
@@ -265,12 +236,47 @@ fn refuse_overlap(earlier: &Rule, later: &Rule, gpu: &Gpu, report: &mut Report) 
     if earlier.devices != Devices::All && later.devices != Devices::All {
         let other =
             earlier.line.map_or("an earlier one".into(), |line| format!("the one on line {line}"));
-        let message = format!("this rule overlaps {other}: both match GPU {}", gpu.index);
+        let message = format!("this rule overlaps {other}: both match GPU {}", gpu.place());
         report.error(Diagnostic::new(
             later.line,
             message,
             "list each GPU under `devices` in one rule only",
         ));
+    }
+}
+
+fn check_mps(
+    gpus: &[Gpu],
+    offers: &BTreeMap<String, Offer>,
+    rule_of: &BTreeMap<&str, &Rule>,
+    report: &mut Report,
+) {
+    for gpu in gpus {
+        let offer = offers.get(&gpu.uuid).filter(|offer| offer.method == Some(Method::Mps));
+        let Some((offer, rule)) = offer.zip(rule_of.get(&*gpu.uuid)) else { continue };
+        let most = if gpu.compute_capability.is_some_and(|it| it < (7, 0)) { 16 } else { 48 };
+        let is_unlike =
+            |other: &Offer| other.resource == offer.resource && other.method != offer.method;
+        let (line, message, help) = if gpu.instance.is_some() {
+            let message = format!("MPS cannot share the MIG instances of GPU {}", gpu.index);
+            (rule.line, message, "share them by `timeSlicing`, or turn MIG off")
+        } else if offer.replicas > most {
+            let message = format!(
+                "MPS serves at most {most} clients on a {}, not {}",
+                quote(&gpu.product),
+                offer.replicas
+            );
+            (rule.replicas_line, message, "lower `replicas`, or share by `timeSlicing`")
+        } else if offers.values().any(is_unlike) {
+            let message = format!(
+                "`{}` is shared by MPS on some GPUs here and not on others",
+                offer.resource
+            );
+            (rule.line, message, "a client sees only its daemon's GPUs; give the rule a `rename`")
+        } else {
+            continue;
+        };
+        report.error(Diagnostic::new(line, message, help));
     }
 }
 
@@ -325,19 +331,4 @@ pub fn device_list_bytes(uuid: &str, replicas: u32) -> u64 {
     }
     let further_digits: u64 = (1..10).map(|power| replicas.saturating_sub(10u64.pow(power))).sum();
     replicas * (bare + "::0".len() as u64) + further_digits
-}
-
-#[cfg(test)]
-mod tests {
-    use super::matches_wildcards;
-
-    #[test]
-    fn a_pattern_covers_the_whole_product_name() {
-        for pattern in ["*", "*T4*", "Tesla*", "*T4", "Tesla T4", "T*l*4", "**"] {
-            assert!(matches_wildcards(pattern, "Tesla T4"), "{pattern}");
-        }
-        for pattern in ["T4", "*t4*", "Tesla", "Tesla T4*4", "*4*T*", "Tesla.T4"] {
-            assert!(!matches_wildcards(pattern, "Tesla T4"), "{pattern}");
-        }
-    }
 }

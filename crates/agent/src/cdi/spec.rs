@@ -1,0 +1,92 @@
+//! CDI specs as JSON. All but the host's paths is left as NVIDIA's toolkit wrote it.
+
+use gpuslice_core::handover::{CDI_VENDOR, IMEX_CLASS, IMEX_NODE};
+use serde_json::{Value, json};
+
+/// Folders as the agent sees them and as the host does, without trailing slashes.
+pub struct Roots<'a> {
+    pub driver: (&'a str, &'a str),
+    /// Those that hold `dev`.
+    pub dev: (&'a str, &'a str),
+}
+
+impl Roots<'_> {
+    fn on_host(&self, path: &str) -> String {
+        let within = |root: &str| path.strip_prefix(root).filter(|rest| rest.starts_with('/'));
+        match (within(self.dev.0).filter(|rest| rest.starts_with("/dev/")), within(self.driver.0)) {
+            (Some(rest), _) => format!("{}{rest}", self.dev.1),
+            (None, Some(rest)) => format!("{}{rest}", self.driver.1),
+            (None, None) => path.into(),
+        }
+    }
+
+    fn move_edits(&self, holder: &mut Value) {
+        for (list, default) in
+            [("/containerEdits/mounts", "hostPath"), ("/containerEdits/deviceNodes", "path")]
+        {
+            let items =
+                holder.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
+            for item in items.filter_map(Value::as_object_mut) {
+                let path = item.get("hostPath").or(item.get(default)).and_then(Value::as_str);
+                let moved =
+                    path.map(|path| self.on_host(path)).filter(|moved| Some(&**moved) != path);
+                item.extend(moved.map(|moved| ("hostPath".into(), moved.into())));
+            }
+        }
+    }
+
+    pub fn move_to_host(&self, spec: &mut Value) {
+        self.move_edits(spec);
+        let devices = spec.get_mut("devices").and_then(Value::as_array_mut).into_iter().flatten();
+        devices.for_each(|device| self.move_edits(device));
+        // A device node's `hostPath` came with 0.5.0.
+        if let Some(version) =
+            spec.get_mut("cdiVersion").filter(|it| matches!(it.as_str(), Some("0.3.0" | "0.4.0")))
+        {
+            *version = "0.5.0".into();
+        }
+    }
+}
+
+pub fn names(spec: &Value) -> impl Iterator<Item = String> {
+    let devices = spec["devices"].as_array().into_iter().flatten();
+    devices.filter_map(|it| Some(format!("{}={}", spec["kind"].as_str()?, it["name"].as_str()?)))
+}
+
+pub fn imex(host_dev_root: &str) -> Value {
+    let node = json!({"path": IMEX_NODE, "hostPath": format!("{host_dev_root}{IMEX_NODE}")});
+    json!({
+        "cdiVersion": "0.5.0",
+        "kind": format!("{CDI_VENDOR}/{IMEX_CLASS}"),
+        "devices": [{"name": "0", "containerEdits": {"deviceNodes": [node]}}],
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_host_paths_move_and_device_nodes_go_to_their_own_root() {
+        let edits = |library: &str, node: Value| {
+            let other = json!({"hostPath": "/driver-root-2/a", "containerPath": "/a"});
+            json!({
+                "containerEdits": {"mounts": [{"hostPath": library, "containerPath": "/driver-root/lib.so"}, other]},
+                "devices": [{"name": "0", "containerEdits": {"deviceNodes": [node]}}],
+            })
+        };
+        let mut spec = edits("/driver-root/lib.so", json!({"path": "/dev/nvidia0"}));
+        Roots { driver: ("/driver-root", "/run/nvidia/driver"), dev: ("", "/opt") }
+            .move_to_host(&mut spec);
+        let node = json!({"path": "/dev/nvidia0", "hostPath": "/opt/dev/nvidia0"});
+        assert_eq!(spec, edits("/run/nvidia/driver/lib.so", node));
+
+        let mut spec =
+            edits("/host/lib.so", json!({"path": "/dev/nvidia0", "hostPath": "/host/dev/nvidia0"}));
+        Roots { driver: ("/host", ""), dev: ("/host", "") }.move_to_host(&mut spec);
+        assert_eq!(
+            spec,
+            edits("/lib.so", json!({"path": "/dev/nvidia0", "hostPath": "/dev/nvidia0"}))
+        );
+    }
+}

@@ -1,0 +1,50 @@
+//! What the loop has others do to the node: time slices, MIG layouts, MPS and CDI specs.
+
+use gpuslice_config::Method;
+
+use super::Agent;
+use crate::cdi::CdiWriter;
+use crate::mps::MpsLink;
+use crate::nvml::{Command, Driver};
+use crate::time_slices::TimeSlices;
+
+pub struct Hands {
+    pub driver: Driver,
+    pub time_slices: TimeSlices,
+    pub mps: MpsLink,
+    pub cdi: CdiWriter,
+    /// How many times the devices have been found anew, which may have undone others' work.
+    pub surveys: u64,
+}
+
+impl Agent {
+    pub(super) fn follow_plan(&self) {
+        let (Some(plan), hands) = (self.node.config().plan(), &self.hands) else { return };
+        // The driver has no such setting for a MIG instance.
+        let whole = self.node.gpus().iter().filter(|gpu| gpu.instance.is_none());
+        let sliced = whole.filter(|gpu| {
+            plan.offers.get(&gpu.uuid).is_some_and(|it| it.method == Some(Method::TimeSlicing))
+        });
+        let settings = sliced.filter_map(|gpu| Some((gpu.uuid.clone(), plan.config.time.slice?)));
+        hands.time_slices.want(settings.collect(), hands.surveys);
+        hands.mps.order(&plan.config.mps_root, self.node.mps_orders());
+        if !plan.offers.is_empty() {
+            hands.cdi.want(&plan.config.handover, hands.surveys);
+        }
+    }
+
+    pub(super) fn follow_layout(&mut self) {
+        if self.node.partitioning().is_none_or(|progress| progress.state == "success") {
+            return;
+        }
+        let now = self.clock.elapsed();
+        if let Some(job) = self.node.take_partition_job(now) {
+            tracing::info!(gpu = job.gpu, change = ?job.change, "partitioning");
+            drop(self.hands.driver.command(Command::Partition(job)));
+        }
+        self.meter.directory.refresh();
+        for (pod, reason) in self.node.take_evictions(&self.meter.directory, now) {
+            self.cluster.iter().for_each(|cluster| cluster.evict(pod.clone(), reason.clone()));
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Carries out one GPU's change of MIG layout.
+
+use gpuslice_core::mig::layout::Change;
+use gpuslice_core::mig::partitioner::{Job, Outcome};
+
+use super::ffi::{Device, Error, Nvml, code};
+
+impl From<Error> for Outcome {
+    fn from(error: Error) -> Self {
+        match error.code {
+            code::IN_USE => Self::Busy,
+            code::RESET_REQUIRED => Self::ResetNeeded,
+            code::NO_PERMISSION => {
+                Self::Failed(format!("{error}; partitioning needs a privileged agent"))
+            }
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+/// A change of mode may reset the GPU and void its handles, so each stage opens NVML afresh.
+pub fn carry_out(open: impl Fn() -> Result<Nvml, String>, Job { gpu, change }: &Job) -> Outcome {
+    let stage = |work: &dyn Fn(&Nvml, Device) -> Result<(), Outcome>| {
+        let nvml = open().map_err(Outcome::Failed)?;
+        work(&nvml, nvml.device_with_uuid(gpu).ok_or(Outcome::Failed("it does not answer".into()))?)
+    };
+    let outcome = match change {
+        Change::KeepMode(is_on) => stage(&|nvml, device| set_mode(nvml, device, *is_on)),
+        Change::TurnOff => {
+            stage(&|nvml, device| empty(nvml, device).and_then(|()| set_mode(nvml, device, false)))
+        }
+        Change::Cut(pieces) => {
+            stage(&|nvml, device| empty(nvml, device).and_then(|()| set_mode(nvml, device, true)))
+                .and_then(|()| {
+                    stage(&|nvml, device| {
+                        Ok(pieces.iter().try_for_each(|it| nvml.create(device, it))?)
+                    })
+                })
+        }
+    };
+    outcome.err().unwrap_or(Outcome::Done)
+}
+
+/// Touches nothing while any process is on the GPU.
+fn empty(nvml: &Nvml, device: Device) -> Result<(), Outcome> {
+    let (is_on, _) = nvml.mig_mode(device)?;
+    let instances = if is_on { nvml.mig_devices(device)? } else { Vec::new() };
+    let mut all = instances.iter().map(|(_, instance)| *instance).chain([device]);
+    if all.any(|it| nvml.processes(it).is_ok_and(|found| !found.is_empty())) {
+        return Err(Outcome::Busy);
+    }
+    if is_on {
+        for (instance, ..) in nvml.gpu_instances(device, &nvml.mig_profiles(device))? {
+            nvml.destroy(instance)?;
+        }
+    }
+    Ok(())
+}
+
+fn set_mode(nvml: &Nvml, device: Device, is_on: bool) -> Result<(), Outcome> {
+    if nvml.mig_mode(device)? == (is_on, is_on) {
+        return Ok(());
+    }
+    let activation = nvml.set_mig_mode(device, is_on)?;
+    match nvml.mig_mode(device) {
+        // No process is on it, so what holds it is a monitor such as DCGM, or the hypervisor.
+        Ok((now, later)) if now != is_on && later == is_on => Err(Outcome::ResetNeeded),
+        _ => Ok(activation?),
+    }
+}

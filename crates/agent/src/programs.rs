@@ -1,0 +1,57 @@
+//! Runs NVIDIA's programs, never through a shell and never without a deadline.
+
+use std::fs::File;
+use std::io::{Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use gpuslice_config::printable;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+const POLL: Duration = Duration::from_millis(5);
+/// Of a complaint, whose end is the telling part.
+const LINES_QUOTED: usize = 3;
+
+/// Under the driver's root if it is there, and else on the PATH.
+pub fn locate(driver_root: &Path, name: &str) -> PathBuf {
+    let mut paths =
+        ["usr/bin", "bin"].into_iter().map(|folder| driver_root.join(folder).join(name));
+    paths.find(|path| path.exists()).unwrap_or(name.into())
+}
+
+/// Blocks, and returns what the program wrote to standard output.
+pub fn run(command: &mut Command, input: &str, patience: Duration) -> Result<String> {
+    let program = Path::new(command.get_program()).display().to_string();
+    // Not pipes, which a daemon that the program starts would keep open.
+    let file = || anyhow::Ok(File::from(memfd_create("program", MemfdFlags::CLOEXEC)?));
+    let (mut stdin, stdout, stderr) = (file()?, file()?, file()?);
+    stdin.write_all(input.as_bytes())?;
+    stdin.rewind()?;
+    command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+    let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
+    let began = Instant::now();
+    let status = loop {
+        if let Some(status) = child.try_wait()? {
+            break status;
+        }
+        if began.elapsed() > patience {
+            _ = child.kill();
+            // One that is stuck in the driver does not end at once.
+            std::thread::spawn(move || child.wait());
+            bail!("{program} did not end within {} s", patience.as_secs());
+        }
+        std::thread::sleep(POLL);
+    };
+    let text = |mut file: File| {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
+        anyhow::Ok(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    let (output, complaints) = (text(stdout)?, text(stderr)?);
+    let said: Vec<_> = output.lines().chain(complaints.lines()).collect();
+    let said = printable(&said[said.len().saturating_sub(LINES_QUOTED)..].join(" "));
+    ensure!(status.success(), "{program} refused ({status}): {said}");
+    Ok(output)
+}

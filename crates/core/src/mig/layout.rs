@@ -1,0 +1,146 @@
+//! What a named layout asks of each GPU, checked against what the GPU can do.
+
+use std::collections::BTreeMap;
+
+use gpuslice_config::layouts::Layouts;
+use gpuslice_config::{Diagnostic, closest, quote};
+
+use super::geometry::{Counts, Geometry, Piece};
+use crate::hardware::{Gpu, Mig};
+use crate::plan::is_display;
+
+const STANDARD: &str = "all-disabled, all-enabled, all-balanced or all-PROFILE";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// The GPU is right, but its next reset would change its mode. Its tenants can stay.
+    KeepMode(bool),
+    TurnOff,
+    /// Turn MIG on if it is off, and replace every instance.
+    Cut(Vec<Piece>),
+}
+
+/// The GPUs that are not as the layout wants them, by UUID. Nothing is to change unless all can.
+pub fn changes(
+    name: &str,
+    layouts: &Layouts,
+    gpus: &[Gpu],
+) -> Result<BTreeMap<String, Change>, Diagnostic> {
+    let (mut changes, mut selects_any) = (BTreeMap::new(), false);
+    for gpu in gpus.iter().filter(|gpu| gpu.instance.is_none()) {
+        let refusal = |line, cause: String| {
+            let (name, product) = (quote(name), quote(&gpu.product));
+            let message = format!(
+                "the MIG layout {name} does not fit: GPU {} ({product}) {cause}",
+                gpu.index
+            );
+            Diagnostic::new(
+                line,
+                message,
+                "choose another, or leave this GPU out in a file of layouts",
+            )
+        };
+        // One that does not answer is out of service, and must not hold up the others.
+        if gpu.geometry.is_none() && gpu.mig != Mig::Unsupported {
+            selects_any = true;
+            continue;
+        }
+        let (line, wanted) = match (layouts.get(name), name.strip_prefix("all-")) {
+            (Some(selections), _) => {
+                match selections.iter().rfind(|it| it.covers(gpu.index, gpu.pci_id)) {
+                    Some(selection) => (Some(selection.line), selection.instances.clone()),
+                    None => continue,
+                }
+            }
+            (None, Some(_)) if is_display(gpu) => continue,
+            (None, Some(word)) if is_standard(word) => {
+                (None, standard(word, gpu).map_err(|cause| refusal(None, cause))?)
+            }
+            (None, _) => return Err(unknown(name, layouts)),
+        };
+
+        selects_any = true;
+        let change = change(gpu, wanted.as_ref()).map_err(|cause| refusal(line, cause))?;
+        changes.extend(change.map(|change| (gpu.uuid.clone(), change)));
+    }
+    if !selects_any {
+        let line = layouts.get(name).and_then(|it| Some(it.first()?.line));
+        let lacks_mig = gpus.iter().all(|gpu| gpu.mig == Mig::Unsupported);
+        let help = if lacks_mig {
+            "no GPU here supports MIG"
+        } else {
+            "check its `devices` and `device-filter`"
+        };
+        return Err(Diagnostic::new(
+            line,
+            format!("the MIG layout {} selects no GPU here", quote(name)),
+            help,
+        ));
+    }
+    Ok(changes)
+}
+
+fn is_standard(word: &str) -> bool {
+    matches!(word, "disabled" | "enabled" | "balanced")
+        || word.starts_with(|it: char| it.is_ascii_digit())
+}
+
+fn unknown(name: &str, layouts: &Layouts) -> Diagnostic {
+    let names =
+        layouts.keys().map(String::as_str).chain(["all-disabled", "all-enabled", "all-balanced"]);
+    let help = match closest(name, names) {
+        Some(near) => format!("did you mean {}?", quote(near)),
+        None => format!("use a name from the file of layouts, or {STANDARD}"),
+    };
+    Diagnostic::new(None, format!("there is no MIG layout {}", quote(name)), help)
+}
+
+fn standard(word: &str, gpu: &Gpu) -> Result<Option<Counts>, String> {
+    match word {
+        "disabled" => return Ok(None),
+        "enabled" => return Ok(Some(Counts::new())),
+        _ => {}
+    }
+    let geometry = listed_profiles(gpu)?;
+    if word != "balanced" {
+        let (profile, slices) = geometry.find(word)?;
+        let count = profile.most * (profile.attributes.gpu_slices / slices.max(1));
+        return Ok(Some([(profile.instance_name(slices), count)].into()));
+    }
+    // Of each size, the plain profile with the least memory. A GPU of four slices has none of three.
+    let sized = |(slices, count)| {
+        let alike = geometry.profiles.iter().filter(|it| it.attributes.gpu_slices == slices);
+        Some((
+            alike.min_by_key(|it| (it.attributes.memory_mib, it.name.len()))?.name.clone(),
+            count,
+        ))
+    };
+    Ok(Some([(1, 2), (2, 1), (3, 1)].into_iter().filter_map(sized).collect()))
+}
+
+fn geometry(gpu: &Gpu) -> Result<&Geometry, String> {
+    gpu.geometry.as_ref().ok_or("does not support MIG".into())
+}
+
+fn listed_profiles(gpu: &Gpu) -> Result<&Geometry, String> {
+    const UNLISTED: &str =
+        "lists no MIG profile, as older drivers do while MIG is off: apply `all-enabled` first";
+    Some(geometry(gpu)?).filter(|it| !it.profiles.is_empty()).ok_or(UNLISTED.into())
+}
+
+fn change(gpu: &Gpu, wanted: Option<&Counts>) -> Result<Option<Change>, String> {
+    if wanted.is_none() && gpu.mig == Mig::Unsupported {
+        return Ok(None);
+    }
+    let geometry = geometry(gpu)?;
+    let present = geometry.pieces.as_ref().map_err(|cause| {
+        format!("does not show its instances ({cause}); partitioning needs a privileged agent")
+    })?;
+    let is_on = gpu.is_in_mig_mode();
+    let keep = (geometry.is_on_after_reset != is_on).then_some(Change::KeepMode(is_on));
+    let Some(counts) = wanted else { return Ok(if is_on { Some(Change::TurnOff) } else { keep }) };
+    let pieces =
+        if counts.is_empty() { Vec::new() } else { listed_profiles(gpu)?.arrange(counts)? };
+    let is_right = is_on && geometry.counts(present) == geometry.counts(&pieces);
+    Ok(if is_right { keep } else { Some(Change::Cut(pieces)) })
+}

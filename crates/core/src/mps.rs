@@ -1,0 +1,167 @@
+//! Which MPS daemons are to run, and what a client of one gets.
+//!
+//! A daemon cannot change under its clients, and cannot start on a GPU that is in use. So each
+//! order stands until its GPUs are empty, and whoever holds a slot of one is that daemon's client.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpuslice_config::Method;
+use serde::{Deserialize, Serialize};
+
+use crate::hardware::{Gpu, MIB};
+use crate::plan::Plan;
+
+pub const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+/// In the MPS root: what the daemons and their clients see as `/dev/shm`.
+pub const SHM_FOLDER: &str = "shm";
+
+/// By resource.
+pub type Daemons = BTreeMap<String, Daemon>;
+
+/// Stored in the state file and in the MPS root.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Daemon {
+    /// By UUID.
+    pub gpus: BTreeMap<String, Division>,
+    /// Whether a container may hold several slots.
+    pub grants_several: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Division {
+    pub replicas: u32,
+    pub usable_mib: Option<u64>,
+}
+
+/// What the supervisor last said.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Supervision {
+    pub is_alive: bool,
+    pub running: Daemons,
+    /// By resource.
+    pub problems: BTreeMap<String, String>,
+    /// The GPUs whose compute mode it has changed.
+    pub claimed: BTreeSet<String>,
+}
+
+/// Within the MPS root.
+pub fn pipe_folder(resource: &str) -> String {
+    format!("{resource}/pipe")
+}
+
+impl Division {
+    pub fn thread_percentage(self, slots: u32) -> u32 {
+        (100 * slots.min(self.replicas) / self.replicas.max(1)).max(1)
+    }
+
+    pub fn memory_mib(self, slots: u32) -> Option<u64> {
+        Some(
+            self.usable_mib? * u64::from(slots.min(self.replicas))
+                / u64::from(self.replicas.max(1)),
+        )
+    }
+}
+
+impl Daemon {
+    /// The slots' worth that the daemon itself allows a client. Variables can only lower that, so
+    /// it is one slot where no container holds more.
+    pub fn ceiling(&self) -> u32 {
+        if self.grants_several { u32::MAX } else { 1 }
+    }
+
+    /// For a client with so many slots of each of these GPUs, in the order that CUDA numbers them.
+    pub fn limits(&self, slots: &[(&str, u32)]) -> BTreeMap<String, String> {
+        let held = || slots.iter().filter_map(|(gpu, count)| Some((*self.gpus.get(*gpu)?, *count)));
+        // MPS has one percentage for all of a process's GPUs.
+        let threads = held().map(|(gpu, count)| gpu.thread_percentage(count)).min();
+        let memory = held().enumerate().filter_map(|(ordinal, (gpu, count))| {
+            Some(format!("{ordinal}={}M", gpu.memory_mib(count)?))
+        });
+        let memory = Some(Vec::from_iter(memory).join(",")).filter(|it| !it.is_empty());
+        [
+            ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", threads.map(|it| it.to_string())),
+            ("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", memory),
+        ]
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+        .collect()
+    }
+}
+
+pub fn wanted<'a>(plan: &Plan, gpus: impl Iterator<Item = &'a Gpu>) -> Daemons {
+    let mut daemons = Daemons::new();
+    for gpu in gpus {
+        let Some(offer) = plan.offers.get(&gpu.uuid).filter(|it| it.method == Some(Method::Mps))
+        else {
+            continue;
+        };
+        let daemon = daemons.entry(offer.resource.clone()).or_default();
+        let usable_mib = plan.usable_bytes(gpu).map(|bytes| bytes / MIB);
+        daemon.gpus.insert(gpu.uuid.clone(), Division { replicas: offer.replicas, usable_mib });
+        daemon.grants_several |= !offer.only_one;
+    }
+    daemons
+}
+
+#[derive(Debug, Default)]
+pub struct Mps {
+    pub orders: Daemons,
+    pub wanted: Daemons,
+    pub supervision: Supervision,
+}
+
+impl Mps {
+    /// Returns whether the orders changed.
+    pub fn advance(&mut self, is_in_use: impl Fn(&str) -> bool) -> bool {
+        let is_busy = |daemon: &Daemon| daemon.gpus.keys().any(|gpu| is_in_use(gpu));
+        let mut next = self.orders.clone();
+        // The state file may have been lost under running clients.
+        for (resource, daemon) in &self.supervision.running {
+            next.entry(resource.clone()).or_insert_with(|| daemon.clone());
+        }
+        next.retain(|resource, it| self.wanted.get(resource) == Some(it) || is_busy(it));
+        for (resource, daemon) in &self.wanted {
+            let is_taken = |gpu| next.values().any(|other| other.gpus.contains_key(gpu));
+            if !next.contains_key(resource) && !is_busy(daemon) && !daemon.gpus.keys().any(is_taken)
+            {
+                next.insert(resource.clone(), daemon.clone());
+            }
+        }
+        std::mem::replace(&mut self.orders, next) != self.orders
+    }
+
+    /// The daemon that a holder of this GPU's slots is a client of, and its resource.
+    pub fn daemon_of(&self, gpu: &str) -> Option<(&String, &Daemon)> {
+        self.orders.iter().find(|(_, daemon)| daemon.gpus.contains_key(gpu))
+    }
+
+    /// Why the GPU can take no new tenant, if MPS is why.
+    pub fn obstacle(&self, gpu: &Gpu) -> Option<String> {
+        let Supervision { is_alive, running, problems, claimed } = &self.supervision;
+        let Some((resource, wanted)) =
+            self.wanted.iter().find(|(_, it)| it.gpus.contains_key(&gpu.uuid))
+        else {
+            return match (self.daemon_of(&gpu.uuid), claimed.contains(&gpu.uuid), is_alive) {
+                (Some(_), ..) => Some("MPS is turned off once its clients have left".into()),
+                (None, true, true) => Some("MPS is being turned off".into()),
+                (None, true, false) if gpu.is_exclusive => Some(
+                    "it is still in MPS's compute mode; run `gpuslice mps-daemon`, which puts that back".into(),
+                ),
+                _ => None,
+            };
+        };
+        if self.orders.get(resource) != Some(wanted) {
+            Some(format!("the MPS daemon of {resource} is set up once its GPUs' pods have left"))
+        } else if !is_alive {
+            Some(
+                "`gpuslice mps-daemon` is not running on this node; set the chart's mps.enabled"
+                    .into(),
+            )
+        } else if running.get(resource) != Some(wanted) {
+            let cause = problems.get(resource).map_or("it is starting", String::as_str);
+            Some(format!("the MPS daemon of {resource} is not running: {cause}"))
+        } else {
+            None
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! What keeps a sound device from taking tenants: a MIG layout, MPS, or a missing CDI spec.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use gpuslice_config::{Diagnostic, Imex, Raw, quote};
+
+use super::Node;
+use crate::handover::{IMEX_NODE, cdi_name};
+use crate::hardware::Gpu;
+use crate::mig::partitioner::{Job, Outcome, Partitioner, Progress, Settings};
+use crate::mps::{Daemons, Supervision};
+use crate::notice::{Notice, PodRef};
+use crate::usage::directory::Directory;
+
+const BETWEEN_EVICTIONS: Duration = Duration::from_secs(60);
+const PARTITIONING: &str = "it is to be partitioned anew";
+
+/// The agent's CDI specs, as they are on disk.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CdiSpecs {
+    pub names: BTreeSet<String>,
+    /// Why they could not be brought up to date.
+    pub problem: Option<String>,
+}
+
+impl Node {
+    /// None leaves MIG to others.
+    pub fn partition_with(&mut self, settings: Option<Settings>) {
+        self.layout_label.take_if(|_| settings.is_none());
+        self.partitioner = settings.map(Partitioner::new);
+    }
+
+    pub fn layouts_read(&mut self, raw: Result<Raw, Diagnostic>) {
+        if let Some(partitioner) = &mut self.partitioner {
+            partitioner.file_read(raw);
+            self.config_changed = true;
+        }
+    }
+
+    /// Empty if the node has no such label.
+    pub fn layout_label_seen(&mut self, label: String) {
+        if self.partitioner.is_some() {
+            self.config_changed |= self.layout_label.replace(label) != self.layout_label;
+        }
+    }
+
+    pub fn lacks_layout_label(&self) -> bool {
+        self.partitioner.is_some() && self.layout_label.is_none()
+    }
+
+    pub(super) fn reconsider_layout(&mut self) {
+        let Some(partitioner) = &mut self.partitioner else { return };
+        let of_config = || Some(format!("all-{}", self.config.before_hardware().partition_size?.0));
+        // Until the label has been seen, a default could undo what it asks for.
+        let name = self.layout_label.clone().and_then(|label| {
+            Some(label)
+                .filter(|it| !it.is_empty())
+                .or(partitioner.settings.default.clone())
+                .or_else(of_config)
+        });
+        partitioner.reconsider(name, &self.gpus);
+    }
+
+    pub(super) fn changing(&self) -> BTreeSet<String> {
+        self.partitioner.as_ref().map(Partitioner::changing).unwrap_or_default()
+    }
+
+    pub fn partitioning(&self) -> Option<Progress> {
+        self.partitioner.as_ref()?.progress()
+    }
+
+    /// Whether the device has a tenant, or an admission in flight could still give it one.
+    pub(super) fn is_in_use(&self, gpu: &Gpu) -> bool {
+        self.holders.on(&gpu.uuid).next().is_some()
+            || self.slots.on(&gpu.uuid).any(|(slot, _)| self.slots.is_claimable(slot))
+    }
+
+    /// Must follow [`Self::advance`], and be answered with [`Self::partitioned`].
+    pub fn take_partition_job(&mut self, now: Duration) -> Option<Job> {
+        self.partitioner.as_ref()?;
+        let is_taken = |gpu: &&Gpu| self.is_in_use(gpu) || self.mps.daemon_of(&gpu.uuid).is_some();
+        let taken =
+            BTreeSet::from_iter(self.gpus.iter().filter(is_taken).map(|it| it.card().to_owned()));
+        self.partitioner.as_mut()?.take_job(|gpu| !taken.contains(gpu), now)
+    }
+
+    pub fn partitioned(&mut self, outcome: Outcome, now: Duration) {
+        if let Some(partitioner) = &mut self.partitioner {
+            partitioner.finished(outcome, now);
+            self.config_changed = true;
+        }
+    }
+
+    /// The pods in a layout's way, if the agent may evict them, each with the reason.
+    pub fn take_evictions(
+        &mut self,
+        directory: &Directory,
+        now: Duration,
+    ) -> Vec<(PodRef, String)> {
+        self.evicted_at.retain(|_, at| now < *at + BETWEEN_EVICTIONS);
+        let progress =
+            self.partitioner.iter().filter(|it| it.settings.evicts).find_map(Partitioner::progress);
+        let Some(Progress { layout, .. }) = progress else { return Vec::new() };
+        let (changing, mut evictions) = (self.changing(), Vec::new());
+        for gpu in self.gpus.iter().filter(|gpu| changing.contains(gpu.card())) {
+            for pod in directory.pods_on(&gpu.uuid) {
+                if !self.evicted_at.contains_key(&pod.uid) {
+                    self.evicted_at.insert(pod.uid.clone(), now);
+                    evictions.push((
+                        pod,
+                        format!("GPU {} is to get the MIG layout {}", gpu.index, quote(&layout)),
+                    ));
+                }
+            }
+        }
+        evictions
+    }
+
+    pub fn mps_orders(&self) -> &Daemons {
+        &self.mps.orders
+    }
+
+    pub fn mps_supervised(&mut self, supervision: Supervision) {
+        self.mps.supervision = supervision;
+    }
+
+    pub fn cdi_specs_seen(&mut self, specs: CdiSpecs) {
+        self.cdi = specs;
+    }
+
+    pub(super) fn find_pauses(&self) -> BTreeMap<String, String> {
+        let Some(plan) = self.config.plan() else { return BTreeMap::new() };
+        let (changing, handover) = (self.changing(), &plan.config.handover);
+        let lacks_imex = handover.imex == Imex::Required
+            && self.host.as_ref().is_none_or(|host| !host.has_imex_channel);
+        let pause = |gpu: &Gpu| {
+            if changing.contains(gpu.card()) {
+                Some(PARTITIONING.into())
+            } else if lacks_imex {
+                Some(format!("`imex.required` is set, and there is no {IMEX_NODE}"))
+            } else if handover.cdi.is_some()
+                && !self.cdi.names.contains(&cdi_name("gpu", &gpu.uuid))
+            {
+                let cause = self.cdi.problem.as_deref().unwrap_or("it is being written");
+                Some(format!("it has no CDI spec: {cause}"))
+            } else {
+                self.mps.obstacle(gpu)
+            }
+        };
+        let offered = self.gpus.iter().filter(|gpu| plan.offers.contains_key(&gpu.uuid));
+        offered.filter_map(|gpu| Some((gpu.uuid.clone(), pause(gpu)?))).collect()
+    }
+
+    /// One notice for all the devices that have a reason in common. The partitioner gives its own.
+    pub(super) fn announce_pauses(&mut self, earlier: &BTreeMap<String, String>) {
+        let mut news = BTreeMap::<Option<&String>, Vec<String>>::new();
+        for gpu in self.gpus.iter().filter(|gpu| self.config.offer(&gpu.uuid).is_some()) {
+            let [before, now] = [earlier, &self.pauses]
+                .map(|it| it.get(&gpu.uuid).filter(|it| *it != PARTITIONING));
+            if before != now && (now.is_some() || !self.pauses.contains_key(&gpu.uuid)) {
+                news.entry(now).or_default().push(gpu.place());
+            }
+        }
+        self.notices.extend(news.into_iter().map(|(reason, places)| {
+            let places = places.join(", ");
+            match reason {
+                Some(reason) => {
+                    Notice::warning("GPUPaused", format!("GPU {places} takes no new pod: {reason}"))
+                }
+                None => Notice::normal("GPUResumed", format!("GPU {places} takes pods again")),
+            }
+        }));
+    }
+}

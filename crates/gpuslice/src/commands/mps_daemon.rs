@@ -1,0 +1,40 @@
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::Result;
+use gpuslice_agent::mps::{Options, supervise};
+use gpuslice_config::Raw;
+use gpuslice_core::in_force::InForce;
+
+use super::agent::NodeFlags;
+use crate::config_flags::ConfigFlags;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The agent's config, read only for where the MPS root and the driver are
+    #[arg(long, env = "CONFIG_FILE", value_name = "PATH")]
+    config_file: Option<OsString>,
+    /// In a pod: mount a file system for MPS in the MPS root, and over this /dev/shm
+    #[arg(long)]
+    private_shm: bool,
+    #[command(flatten)]
+    node: NodeFlags,
+    #[command(flatten)]
+    config: ConfigFlags,
+}
+
+pub fn run(Args { config_file, private_shm, node, config }: Args) -> Result<()> {
+    let (mut overrides, selection) = config.resolve()?;
+    node.begin(&mut overrides)?;
+    let mut source = InForce::new(overrides, selection, None);
+    if let Some(path) = config_file.filter(|path| !path.is_empty()) {
+        source.set_source(Raw::read(Path::new(&path)));
+    }
+    let config = source.before_hardware();
+    supervise(Options {
+        root: config.mps_root.into(),
+        driver_root: config.driver.container_root.into(),
+        machine_root: node.machine_root,
+        private_shm,
+    })
+}

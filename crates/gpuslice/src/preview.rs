@@ -1,0 +1,116 @@
+//! The devices that a SPEC stands for, as the agent would find them.
+
+use gpuslice_config::Diagnostic;
+use gpuslice_config::layouts::{Layouts, PciId};
+use gpuslice_core::hardware::{Attributes, Gpu, Instance, MIB, Memory, Mig};
+use gpuslice_core::mig::geometry::{Geometry, Piece, Profile, Span};
+use gpuslice_core::mig::layout::{self, Change};
+use gpuslice_sim::mig::{Device, GpuInstance, multiprocessors};
+use gpuslice_sim::models::Model;
+use gpuslice_sim::spec::{Card, Spec};
+
+const NVIDIA: u32 = 0x10de;
+
+/// After the layout of this name has been applied, if one is given.
+pub fn devices(spec: &Spec, layout: Option<(&str, &Layouts)>) -> Result<Vec<Gpu>, Diagnostic> {
+    let gpus: Vec<_> = spec.cards.iter().map(|card| whole(card, pieces(card))).collect();
+    let changes =
+        layout.map(|(name, layouts)| layout::changes(name, layouts, &gpus)).transpose()?;
+    let mut changes = changes.unwrap_or_default();
+    let after = spec.cards.iter().flat_map(|card| {
+        let pieces = match changes.remove(&card.uuid()) {
+            Some(Change::Cut(pieces)) => Some(pieces),
+            Some(Change::TurnOff) => None,
+            Some(Change::KeepMode(_)) | None => pieces(card),
+        };
+        let gpu = whole(card, pieces.clone());
+        [vec![gpu.clone()], instances(card, &gpu, &pieces.unwrap_or_default())].concat()
+    });
+    Ok(after.collect())
+}
+
+/// None with MIG off.
+fn pieces(card: &Card) -> Option<Vec<Piece>> {
+    let piece = |GpuInstance { profile, start, .. }: &GpuInstance| Piece {
+        profile_id: profile.id,
+        span: Span { start: *start, size: profile.size },
+        compute: vec![profile.slices],
+    };
+    card.mig_mode.then(|| card.mig_instances.iter().map(piece).collect())
+}
+
+fn whole(card: &Card, pieces: Option<Vec<Piece>>) -> Gpu {
+    let has_mig = !card.model.mig_profiles.is_empty();
+    let profiles = card.model.mig_profiles.iter().map(|it| Profile {
+        id: it.id,
+        name: it.name.into(),
+        most: it.most_instances(),
+        attributes: Attributes {
+            gpu_slices: it.slices,
+            compute_slices: it.slices,
+            memory_mib: it.memory_mib,
+            multiprocessors: it.multiprocessors,
+            engines: [it.copy_engines, it.decoders, 0, it.jpeg_engines, it.optical_flow_engines],
+        },
+        placements: it.starts.iter().map(|start| Span { start: *start, size: it.size }).collect(),
+    });
+    Gpu {
+        index: card.index,
+        uuid: card.uuid(),
+        product: card.model.product.into(),
+        memory: card
+            .model
+            .memory_bytes()
+            .map(|total_bytes| Memory { total_bytes, reserved_bytes: Model::RESERVED_BYTES }),
+        compute_capability: Some(card.model.compute_capability),
+        pci_id: Some(PciId {
+            model: u32::from(card.model.pci_device) << 16 | NVIDIA,
+            subsystem: None,
+        }),
+        mig: match &pieces {
+            Some(pieces) => {
+                Mig::Enabled { instances: pieces.iter().map(|it| it.compute.len() as u32).sum() }
+            }
+            None if has_mig => Mig::Disabled,
+            None => Mig::Unsupported,
+        },
+        geometry: has_mig.then(|| Geometry {
+            is_on_after_reset: pieces.is_some(),
+            profiles: profiles.collect(),
+            pieces: Ok(pieces.unwrap_or_default()),
+        }),
+        ..Gpu::default()
+    }
+}
+
+fn instances(card: &Card, gpu: &Gpu, pieces: &[Piece]) -> Vec<Gpu> {
+    let mut found = Vec::new();
+    for piece in pieces {
+        let known = gpu.geometry.as_ref().and_then(|it| it.profile(piece.profile_id));
+        let Some((profile, simulated)) = known.zip(card.model.mig_profile(piece.profile_id)) else {
+            continue;
+        };
+        let (parent, mut start) = (GpuInstance::new(card.model, simulated, piece.span.start), 0);
+        for (id, &slices) in (0..).zip(&piece.compute) {
+            let index = found.len() as u32;
+            let device =
+                Device { index, parent, id, slices, start, compute_mode: Default::default() };
+            let multiprocessors = multiprocessors(card.model, simulated, slices);
+            let instance = Instance {
+                index,
+                gpu_instance_id: parent.id,
+                profile: profile.instance_name(slices),
+                attributes: Attributes {
+                    compute_slices: slices,
+                    multiprocessors,
+                    ..profile.attributes
+                },
+                ..Instance::default()
+            };
+            let memory = Memory { total_bytes: simulated.memory_mib * MIB, reserved_bytes: 0 };
+            found.push(gpu.instance_of(device.uuid(card), Some(memory), instance));
+            start += slices;
+        }
+    }
+    found
+}

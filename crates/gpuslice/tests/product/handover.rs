@@ -1,0 +1,89 @@
+//! CDI, the GPU Operator's files, IMEX, and nodes without NVIDIA's runtime.
+
+use std::fs;
+
+use crate::rig::*;
+
+const VENDOR: &str = "k8s.device-plugin.nvidia.com";
+const CHANNEL: &str = "/dev/nvidia-caps-imex-channels/channel0";
+
+#[tokio::test]
+async fn every_cdi_name_that_a_pod_gets_is_in_a_spec() {
+    let config = "flags: {migStrategy: single, gdsEnabled: true, plugin: {passDeviceSpecs: true, \
+                  deviceListStrategy: [cdi-annotations, cdi-cri]}}\nimex: {channelIDs: [0]}";
+    let node = Node::serving("A30:2x2g.12gb", config).await;
+    node.await_slots(GPU, 2, 2).await;
+    let (grant, edits) = node.kubelet.admit("pod", GPU, 1).await.unwrap();
+    let expected = [("gpu", &*grant.ids[0]), ("gds", "all"), ("imex-channel", "0")];
+    let names: Vec<_> = edits.cdi_devices.into_iter().map(|it| it.name).collect();
+    assert_eq!(names, expected.map(|(class, name)| format!("{VENDOR}/{class}={name}")));
+    for (class, name) in expected {
+        let spec =
+            fs::read_to_string(node.path(&format!("machine/var/run/cdi/{VENDOR}-{class}.json")))
+                .unwrap();
+        assert!(spec.contains(&format!("\"name\":\"{name}\"")), "{spec}");
+    }
+    let [(key, value)] = Vec::from_iter(edits.annotations).try_into().unwrap();
+    assert!(
+        key.starts_with("cdi.k8s.io/nvidia-device-plugin_") && value == names.join(","),
+        "{key}"
+    );
+    assert_eq!(
+        (Vec::from_iter(edits.env.keys()), edits.devices),
+        (vec![&"NVIDIA_GDS".to_owned()], vec![])
+    );
+}
+
+#[tokio::test]
+async fn a_device_without_a_cdi_spec_or_a_required_channel_is_withheld() {
+    let mut node = Node::without_agent("T4", "flags: {plugin: {deviceListStrategy: cdi-cri}}");
+    node.start("--nvidia-ctk absent/nvidia-ctk");
+    node.logged(&["GPUPaused", "cannot run absent/nvidia-ctk"]).await;
+    node.await_slots(GPU, 1, 0).await;
+
+    node.edit("imex: {channelIDs: [0], required: true}");
+    node.await_slots(GPU, 1, 1).await;
+    assert_eq!(node.kubelet.admit("pod", GPU, 1).await.unwrap().1.env["NVIDIA_IMEX_CHANNELS"], "0");
+    fs::remove_file(node.path(&format!("machine{CHANNEL}"))).unwrap();
+    node.signal(rustix::process::Signal::HUP);
+    node.logged(&["GPUPaused", CHANNEL]).await;
+    node.await_slots(GPU, 1, 0).await;
+}
+
+#[tokio::test]
+async fn the_agent_waits_for_the_operator_and_takes_its_roots() {
+    let mut node = Node::without_agent("T4", "flags: {plugin: {passDeviceSpecs: true}}");
+    node.start("--operator-validations .");
+    node.logged(&["waiting for the GPU Operator", "driver-ready"]).await;
+    node.write("driver-ready", "IS_HOST_DRIVER=false\nNVIDIA_DRIVER_ROOT=/run/nvidia/driver\n");
+    node.logged(&["waiting for the GPU Operator", "toolkit-ready"]).await;
+    node.write("toolkit-ready", "");
+    node.await_slots(GPU, 1, 1).await;
+    let (_, edits) = node.kubelet.admit("pod", GPU, 1).await.unwrap();
+    assert_eq!(edits.devices[0].host_path, "/run/nvidia/driver/dev/nvidiactl");
+}
+
+#[tokio::test]
+async fn without_a_runtime_pods_get_the_drivers_folder_and_nodes_under_gkes_rules() {
+    let mut node = Node::without_agent(
+        "T4",
+        r#"{"MaxTimeSharedClientsPerGPU": 3, "HealthCriticalXid": [31]}"#,
+    );
+    node.start("--driver-folder /opt/nvidia");
+    node.await_slots(GPU, 3, 3).await;
+    fs::create_dir_all(node.path("machine/opt/nvidia/vulkan/icd.d")).unwrap();
+    assert!(node.kubelet.admit("greedy", GPU, 2).await.is_err());
+    let (_, edits) = node.kubelet.admit("pod", GPU, 1).await.unwrap();
+    let mounts: Vec<_> =
+        edits.mounts.iter().map(|it| (&*it.host_path, &*it.container_path, it.read_only)).collect();
+    assert_eq!(
+        mounts,
+        [
+            ("/opt/nvidia", "/usr/local/nvidia", true),
+            ("/opt/nvidia/vulkan/icd.d", "/etc/vulkan/icd.d", true)
+        ]
+    );
+    assert_eq!(edits.devices.last().unwrap().host_path, "/dev/nvidia0");
+    node.simctl("xid 0 31").unwrap();
+    node.await_slots(GPU, 3, 0).await;
+}

@@ -1,0 +1,78 @@
+{{/* What the agent's pod and the MPS supervisor's have in common. */}}
+
+{{- define "gpuslice.image" -}}
+image: {{ print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* A CDI spec names the simulator's folder, so its path is the same in the pod as on the node. */}}
+{{- define "gpuslice.simulatorDir" -}}
+{{ .Values.simulator.hostDir | default "/simulator" }}
+{{- end }}
+
+{{/* The words of a command up to the subcommand. */}}
+{{- define "gpuslice.launcher" -}}
+{{- $words := list "gpuslice" }}
+{{- if .Values.simulator.enabled }}
+  {{- $dir := print "--dir=" (include "gpuslice.simulatorDir" .) "/machine" }}
+  {{- $words = list "gpuslice" "sim" "--gpus" .Values.simulator.gpus $dir "--" "gpuslice" }}
+{{- end }}
+{{- toYaml $words }}
+{{- end }}
+
+{{- define "gpuslice.podSettings" -}}
+hostPID: {{ .Values.hostPID }}
+{{- range $key := list "runtimeClassName" "priorityClassName" "imagePullSecrets" "affinity" "tolerations" }}
+{{- with get $.Values $key }}
+{{ $key }}:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- with .Values.podSecurityContext }}
+securityContext: {{ toJson . }}
+{{- end }}
+{{- if .Values.gpuOperator }}
+initContainers:
+  - name: await-operator
+    {{- include "gpuslice.image" . | nindent 4 }}
+    command: [gpuslice, await-operator, --operator-validations=/run/nvidia/validations]
+    env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]
+    securityContext: {privileged: true}
+    volumeMounts:
+      - {name: validations, mountPath: /run/nvidia/validations, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{/* Each folder of the node's, as a JSON list of name, path, mount and settings. */}}
+{{- define "gpuslice.hostFolders" -}}
+{{- $needs := include "gpuslice.needs" . | fromJson }}
+{{- $followed := dict "readOnly" true "mountPropagation" "HostToContainer" }}
+{{- $folders := list }}
+{{- with $needs.driverRoot }}
+  {{- $folders = append $folders (dict "name" "driver-root" "path" . "at" "/driver-root" "type" "Directory" "mount" $followed) }}
+{{- end }}
+{{- if .Values.gpuOperator }}
+  {{- $folders = concat $folders (list
+    (dict "name" "validations" "path" "/run/nvidia/validations" "mount" (dict "readOnly" true))
+    (dict "name" "driver-root" "path" "/run/nvidia/driver" "at" "/driver-root" "mount" $followed)
+    (dict "name" "host-root" "path" "/" "at" "/host" "type" "Directory" "mount" $followed)) }}
+{{- end }}
+{{- if and .Values.simulator.enabled .Values.simulator.hostDir }}
+  {{- $folders = append $folders (dict "name" "simulator" "path" .Values.simulator.hostDir) }}
+{{- end }}
+{{- toJson $folders }}
+{{- end }}
+
+{{/* These two take such a list. */}}
+{{- define "gpuslice.mounts" -}}
+{{- range . }}
+- {{ merge (dict "name" .name "mountPath" (.at | default .path)) (.mount | default dict) | toJson }}
+{{- end }}
+{{- end }}
+
+{{- define "gpuslice.volumes" -}}
+{{- range . }}
+- name: {{ .name }}
+  hostPath: {path: {{ quote .path }}, type: {{ .type | default "DirectoryOrCreate" }}}
+{{- end }}
+{{- end }}

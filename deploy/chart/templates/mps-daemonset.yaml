@@ -1,0 +1,46 @@
+{{- if (include "gpuslice.needs" . | fromJson).mps }}
+{{- $folders := include "gpuslice.hostFolders" . | fromJsonArray }}
+{{- $folders = append $folders (dict "name" "mps" "path" .Values.mps.root "mount" (dict "mountPropagation" "Bidirectional")) }}
+{{- $selector := merge (dict "app.kubernetes.io/name" (print (include "gpuslice.name" . | trunc 59) "-mps")) (include "gpuslice.selector" . | fromYaml) }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ print (include "gpuslice.fullname" . | trunc 59) "-mps" | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ toJson $selector }}
+spec:
+  selector:
+    matchLabels: {{ toJson $selector }}
+  # Replacing this pod ends every MPS client on its node.
+  updateStrategy: {type: OnDelete}
+  template:
+    metadata:
+      labels: {{ merge (dict) $selector .Values.podLabels | toJson }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      automountServiceAccountToken: false
+      {{- include "gpuslice.podSettings" . | nindent 6 }}
+      nodeSelector:
+        {{- merge (dict "kubernetes.io/os" "linux" "nvidia.com/mps.capable" "true") .Values.nodeSelector | toYaml | nindent 8 }}
+      containers:
+        - name: mps-daemon
+          {{- include "gpuslice.image" . | nindent 10 }}
+          command:
+            {{- include "gpuslice.launcher" . | nindent 12 }}
+            - mps-daemon
+          args:
+            - {{ print "--mps-root=" .Values.mps.root | quote }}
+            - --private-shm
+            {{- if .Values.gpuOperator }}
+            - --operator-validations=/run/nvidia/validations
+            {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          # To set the compute mode, and to mount the clients' shared memory.
+          securityContext: {privileged: true}
+          volumeMounts:
+            {{- include "gpuslice.mounts" $folders | indent 12 }}
+      volumes:
+        {{- include "gpuslice.volumes" $folders | indent 8 }}
+{{- end }}
