@@ -1,3 +1,6 @@
+# device-plugin, or dra, which needs Kubernetes 1.34 and CDI and runs the agent privileged.
+api: device-plugin
+
 # Give the config in one of three ways: `replicas`, `config.name` or `config.map`.
 # With none of them, GPUs are offered unshared.
 
@@ -11,10 +14,12 @@ migProfile: null
 renameByDefault: false
 # With `replicas`: refuse a container that asks for more than one slot. Unset, only MPS does.
 failRequestsGreaterThanOne: null
-# With `replicas`: shared, reported or limited, as `gpuslice.memory` in a config.
-memory: shared
-# With `replicas`: driver, measured or fair, as `gpuslice.time` in a config.
-time: driver
+# With `replicas`: shared, reported or limited, as `gpuslice.memory` in a config. Unset, it is shared,
+# or under DRA limited.
+memory: null
+# With `replicas`: driver, measured or fair, as `gpuslice.time` in a config. Unset, it is driver, or
+# under DRA fair.
+time: null
 # Grants SYS_ADMIN, which `gpuslice.timeSlice` needs. With `replicas`, also sets that: default, short,
 # medium or long.
 timeSlice: null

@@ -52,6 +52,8 @@ pub struct Overview {
     #[serde(flatten)]
     pub status: Status,
     pub labels: Labels,
+    /// Why, for those that the kubelet has lately asked for in vain.
+    pub refused_claims: std::collections::BTreeMap<String, String>,
     /// Whether other pods' processes can be seen.
     pub host_pids: bool,
     pub idle_after_seconds: Option<u64>,

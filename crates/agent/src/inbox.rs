@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use gpuslice_config::{Diagnostic, Raw};
+use gpuslice_core::dra::claim::ClaimRef;
 use gpuslice_core::handover::Edits;
 use gpuslice_core::holders::{Assignment, Observation};
 use gpuslice_core::mps::Supervision;
@@ -16,6 +17,7 @@ use gpuslice_core::usage::sampling::GpuSample;
 use gpuslice_kubelet_api::device_plugin::Choice;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::dra::Preparing;
 use crate::http::Overview;
 use crate::nvml::Report;
 use crate::{control, runs};
@@ -35,6 +37,13 @@ pub enum Input {
     Sampled(Vec<GpuSample>),
     /// By UID; none when the pod is gone.
     Pod(String, Option<(Pod, Wishes)>),
+    /// Every pod of the node has been sent.
+    PodsListed,
+    ConsumableCapacity(bool),
+    Rival(Option<String>),
+    Preparing(Preparing),
+    ClaimRefused(ClaimRef, String),
+    Unpreparing(ClaimRef, oneshot::Sender<()>),
     Ledgers(Reading),
     Timed(Vec<Timed>),
     CallTimed(&'static str, Duration),

@@ -7,6 +7,7 @@ mod cdi;
 mod cluster;
 mod config_watch;
 pub mod control;
+mod dra;
 mod driver_state;
 mod event_loop;
 mod files;
@@ -25,6 +26,7 @@ mod plugin;
 mod processes;
 mod programs;
 pub mod runs;
+mod socket;
 mod startup;
 mod state_folder;
 mod tenants;
@@ -54,6 +56,8 @@ pub struct Options {
     pub selection: Selection,
     pub checks: Checks,
     pub kubelet_dir: PathBuf,
+    /// The same folder as the kubelet finds it.
+    pub host_kubelet_dir: PathBuf,
     /// Where the agent's sockets go.
     pub plugin_folder: PathBuf,
     /// None serves the sockets without registering them.
@@ -78,8 +82,7 @@ pub struct Options {
     /// None leaves MIG layouts to others.
     pub partitioning: Option<partitioner::Settings>,
     pub layouts_file: Option<PathBuf>,
-    /// `/var/run/cdi` of the machine, if none.
-    pub cdi_dir: Option<PathBuf>,
+    pub cdi_dir: PathBuf,
     pub nvidia_ctk: Option<PathBuf>,
 }
 

@@ -22,7 +22,7 @@ impl Machine {
         Self { root: "/".into() }
     }
 
-    pub fn path(&self, absolute: &str) -> PathBuf {
+    fn path(&self, absolute: &str) -> PathBuf {
         self.root.join(absolute.trim_start_matches('/'))
     }
 
@@ -114,6 +114,15 @@ impl Machine {
     /// Class and subclass.
     pub fn pci_class(&self, address: &str) -> Option<u32> {
         self.pci_number(address, "class").map(|class| class >> 8)
+    }
+
+    pub fn pcie_root(&self, address: &str) -> Option<String> {
+        let target = fs::read_link(self.path(&format!("{PCI_DEVICES}/{address}"))).ok()?;
+        target
+            .to_str()?
+            .split('/')
+            .find(|part| part.starts_with("pci") && part.contains(':'))
+            .map(Into::into)
     }
 
     /// None also for the -1 of a machine without NUMA.

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use gpuslice_config::Raw;
+use gpuslice_config::{Api, Raw};
 use gpuslice_core::node::Node;
 use gpuslice_core::tenancy::register::Register;
 use tokio::signal::unix::{SignalKind, signal};
@@ -12,7 +12,9 @@ use tracing::{info, warn};
 
 use crate::cdi::{CdiWriter, Generator};
 use crate::cluster::Cluster;
+use crate::dra::{self, DraDriver};
 use crate::driver_state::DriverState;
+use crate::event_loop::claims::Claims;
 use crate::event_loop::hardware::Hands;
 use crate::event_loop::tenancy::{Tenancy, roots_of};
 use crate::event_loop::{Agent, Awaited};
@@ -44,8 +46,36 @@ pub async fn run(options: Options) -> Result<()> {
 
     let (keeper, mut remembered) = Keeper::start(&options.state_dir, &inbox)?;
     http::serve(&options.listen, options.dcgm_metrics, inbox.clone()).await?;
+    let folders = Folders::new(&options.state_dir, options.shim, options.standalone);
+    // Pods' folders and commands' are each left alone by the other kind of agent.
+    let records =
+        folders.load().into_iter().filter(|(_, it)| it.run.is_some() == options.standalone);
+    let register = Register::new(records);
+    let api = options.overrides.api;
+    let serves_claims = api == Api::Dra || register.claims().next().is_some();
     let in_cluster_as = options.node_name.as_deref().filter(|_| !options.standalone);
-    let cluster = Cluster::start(in_cluster_as, &options.profile_label, inbox.clone());
+    let cluster = Cluster::start(
+        in_cluster_as,
+        &options.profile_label,
+        serves_claims.then_some(api),
+        inbox.clone(),
+    );
+    ensure!(
+        api != Api::Dra || cluster.is_some(),
+        "`--api dra` needs a cluster: set NODE_NAME, and KUBECONFIG unless this is a pod, and leave out --standalone"
+    );
+    let dra = serves_claims.then(|| {
+        let folders = dra::Folders {
+            kubelet: options.kubelet_dir.clone(),
+            kubelet_on_host: options.host_kubelet_dir,
+            device_plugins: options.plugin_folder.clone(),
+        };
+        let reader = cluster.as_ref().map(|cluster| cluster.claims.clone());
+        DraDriver::start(
+            folders,
+            dra::Service { reader, cdi_folder: options.cdi_dir.clone(), inbox: inbox.clone() },
+        )
+    });
     // With no cluster, nothing could ever change a remembered label.
     remembered.profile_label.take_if(|_| cluster.is_none());
     let mut node = Node::new(options.overrides, options.selection, options.checks, remembered);
@@ -74,18 +104,13 @@ pub async fn run(options: Options) -> Result<()> {
         ));
     }
 
-    let folders = Folders::new(&options.state_dir, options.shim, options.standalone);
-    // Pods' folders and commands' are each left alone by the other kind of agent.
-    let records =
-        folders.load().into_iter().filter(|(_, it)| it.run.is_some() == options.standalone);
-    let register = Register::new(records);
     let roots = watch::Sender::new(roots_of(&register));
 
     let machine = Machine { root: options.machine_root };
     let config = node.config().before_hardware();
     let driver_root = config.driver.container_root;
     let generator = Generator {
-        folder: options.cdi_dir.unwrap_or(machine.path("/var/run/cdi")),
+        folder: options.cdi_dir.clone(),
         program: options.nvidia_ctk.unwrap_or(programs::locate(driver_root.as_ref(), "nvidia-ctk")),
         driver_root: driver_root.clone(),
     };
@@ -150,6 +175,12 @@ pub async fn run(options: Options) -> Result<()> {
         driver: DriverState::Starting,
         plugins,
         hands,
+        claims: Claims {
+            driver: dra,
+            cdi_folder: options.cdi_dir,
+            has_every_pod: false,
+            refusals: Default::default(),
+        },
         tenancy: Tenancy {
             register,
             auditor: Default::default(),
@@ -176,6 +207,9 @@ pub async fn run(options: Options) -> Result<()> {
     // Labels stay, so that an upgrade does not disturb pods that select on them.
     if let Some(plugins) = agent.plugins {
         plugins.stop().await;
+    }
+    if let Some(driver) = agent.claims.driver {
+        _ = driver.stop().await;
     }
     agent.hands.time_slices.restore().await;
     if agent.keeper.is_some() {

@@ -52,6 +52,6 @@ pub fn parse(profile: &Profile, overrides: &Overrides) -> Parsed {
         }
     };
     overrides.apply(&mut tree, &mut report);
-    let (config, has_every_rule) = typed::build(&tree, &mut report);
+    let (config, has_every_rule) = typed::build(&tree, overrides.api, &mut report);
     Parsed { config, report, has_every_rule }
 }

@@ -10,6 +10,7 @@ pub const DEFAULT_MPS_ROOT: &str = "/run/nvidia/mps";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
+    pub api: Api,
     pub driver: Driver,
     pub mig_strategy: MigStrategy,
     pub mig_strategy_line: Option<usize>,
@@ -29,6 +30,23 @@ pub struct Config {
     pub time: Time,
     pub handover: Handover,
     pub labelling: Labelling,
+}
+
+/// How the kubelet is served.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Api {
+    #[default]
+    DevicePlugin,
+    Dra,
+}
+
+impl Api {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DevicePlugin => "device-plugin",
+            Self::Dra => "dra",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 use crate::check::{Checked, Value, check};
 use crate::diagnostic::{Diagnostic, Report};
 
+use crate::model::Api;
 use crate::shape::{CONFIG, Shape};
 use crate::yaml::{self, Node};
 
@@ -21,6 +22,7 @@ pub struct Overrides {
     pub settings: Vec<Override>,
     /// Replaces the file's rules with one for every `nvidia.com/gpu`.
     pub replicas: Option<u32>,
+    pub api: Api,
 }
 
 impl Overrides {
@@ -41,6 +43,19 @@ impl Overrides {
                 _ => "sharing.timeSlicing.resources",
             };
             set(tree, path, Checked::one_rule(replicas, None), "--replicas", report);
+        }
+        if self.api == Api::Dra {
+            // A claim names its memory and its slots, so they hold unless the config says otherwise.
+            let time = if tree.at("sharing.mps").is_some() { "driver" } else { "fair" };
+            for (path, word) in [
+                ("gpuslice.memory", "limited"),
+                ("gpuslice.time", time),
+                ("gpuslice.multiSlot", "same-gpu"),
+            ] {
+                if tree.at(path).is_none() {
+                    tree.set(path, Checked { value: Value::Text(word.into()), line: None });
+                }
+            }
         }
     }
 }

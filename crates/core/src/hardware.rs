@@ -32,6 +32,11 @@ pub struct Gpu {
     pub links: BTreeMap<String, Link>,
     #[serde(skip)]
     pub pci_id: Option<PciId>,
+    /// Such as `pci0000:00`.
+    #[serde(skip)]
+    pub pcie_root: Option<String>,
+    #[serde(skip)]
+    pub brand: Option<&'static str>,
     /// Whether its compute mode admits one process only, as MPS wants.
     #[serde(skip)]
     pub is_exclusive: bool,

@@ -42,6 +42,10 @@ impl InForce {
         self.source = raw.and_then(|raw| Source::new(&raw));
     }
 
+    pub fn api(&self) -> gpuslice_config::Api {
+        self.overrides.api
+    }
+
     pub fn has_profiles(&self) -> bool {
         !matches!(self.source, Ok(Source::Bare(_)))
     }

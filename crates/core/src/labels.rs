@@ -235,7 +235,7 @@ fn label_value(text: &str, longest: usize) -> String {
     value.trim_matches(['-', '_', '.']).to_owned()
 }
 
-fn family(major: u32, minor: u32) -> &'static str {
+pub(crate) fn family(major: u32, minor: u32) -> &'static str {
     match (major, minor) {
         (1, _) => "tesla",
         (2, _) => "fermi",

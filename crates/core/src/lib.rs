@@ -4,6 +4,7 @@
 //! fixed moment.
 
 pub mod affordability;
+pub mod dra;
 pub mod handover;
 pub mod hardware;
 pub mod health;

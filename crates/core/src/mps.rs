@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpuslice_config::Method;
+use gpuslice_config::{Api, Method};
 use serde::{Deserialize, Serialize};
 
 use crate::hardware::{Gpu, MIB};
@@ -31,6 +31,14 @@ pub struct Daemon {
 pub struct Division {
     pub replicas: u32,
     pub usable_mib: Option<u64>,
+}
+
+/// What a client holds of one GPU.
+pub struct Stake<'a> {
+    pub gpu: &'a str,
+    pub slots: u32,
+    /// None for what the slots give.
+    pub memory_bytes: Option<u64>,
 }
 
 /// What the supervisor last said.
@@ -69,13 +77,14 @@ impl Daemon {
         if self.grants_several { u32::MAX } else { 1 }
     }
 
-    /// For a client with so many slots of each of these GPUs, in the order that CUDA numbers them.
-    pub fn limits(&self, slots: &[(&str, u32)]) -> BTreeMap<String, String> {
-        let held = || slots.iter().filter_map(|(gpu, count)| Some((*self.gpus.get(*gpu)?, *count)));
+    /// For a client of these GPUs, in the order that CUDA numbers them.
+    pub fn limits(&self, stakes: &[Stake]) -> BTreeMap<String, String> {
+        let held = || stakes.iter().filter_map(|stake| Some((*self.gpus.get(stake.gpu)?, stake)));
         // MPS has one percentage for all of a process's GPUs.
-        let threads = held().map(|(gpu, count)| gpu.thread_percentage(count)).min();
-        let memory = held().enumerate().filter_map(|(ordinal, (gpu, count))| {
-            Some(format!("{ordinal}={}M", gpu.memory_mib(count)?))
+        let threads = held().map(|(gpu, stake)| gpu.thread_percentage(stake.slots)).min();
+        let memory = held().enumerate().filter_map(|(ordinal, (gpu, stake))| {
+            let mib = stake.memory_bytes.map(|bytes| bytes / MIB).or(gpu.memory_mib(stake.slots))?;
+            Some(format!("{ordinal}={mib}M"))
         });
         let memory = Some(Vec::from_iter(memory).join(",")).filter(|it| !it.is_empty());
         [
@@ -98,7 +107,8 @@ pub fn wanted<'a>(plan: &Plan, gpus: impl Iterator<Item = &'a Gpu>) -> Daemons {
         let daemon = daemons.entry(offer.resource.clone()).or_default();
         let usable_mib = plan.usable_bytes(gpu).map(|bytes| bytes / MIB);
         daemon.gpus.insert(gpu.uuid.clone(), Division { replicas: offer.replicas, usable_mib });
-        daemon.grants_several |= !offer.only_one;
+        // A claim of one slot may have more than one slot's memory.
+        daemon.grants_several |= !offer.only_one || plan.config.api == Api::Dra;
     }
     daemons
 }

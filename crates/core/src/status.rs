@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use gpuslice_config::Diagnostic;
+use gpuslice_config::{Api, Diagnostic};
 use serde::Serialize;
 
+use crate::dra::DRIVER;
+use crate::dra::claim::ClaimRef;
 use crate::hardware::{Gpu, Instance};
 use crate::holders::Container;
 use crate::in_force::joined;
@@ -14,6 +16,9 @@ use crate::slots::State;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Status {
+    pub api: &'static str,
+    /// Under DRA, once the API server has shown whether it has that feature.
+    pub consumable_capacity: Option<bool>,
     pub config: ConfigStatus,
     pub resources: BTreeMap<String, SlotCounts>,
     pub gpus: Vec<GpuStatus>,
@@ -63,6 +68,15 @@ pub struct GpuStatus {
     pub paused: Option<String>,
     pub slots: SlotCounts,
     pub holders: Vec<Holder>,
+    pub claims: Vec<ClaimStatus>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ClaimStatus {
+    #[serde(flatten)]
+    pub id: ClaimRef,
+    pub slots: u32,
+    pub memory_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -75,6 +89,15 @@ pub struct Holder {
 }
 
 impl SlotCounts {
+    fn add_claimable(&mut self, node: &Node, gpu: &Gpu) {
+        self.held += node.claimed(&gpu.uuid).map(|(_, part)| part.slots as usize).sum::<usize>();
+        let offer = node.config.offer(&gpu.uuid).filter(|_| node.config.api() == Api::Dra);
+        *match (node.problem(gpu), node.pauses.get(&gpu.uuid)) {
+            (Some(_), _) => &mut self.faulty,
+            (None, Some(_)) => &mut self.withheld,
+            (None, None) => &mut self.offered,
+        } += offer.map_or(0, |offer| offer.replicas as usize);
+    }
     fn add(&mut self, state: State, held: bool) {
         self.held += usize::from(held);
         *match state {
@@ -111,6 +134,11 @@ impl Status {
                 .or_default()
                 .add(state, node.holders.holds(slot));
         }
+        if node.config.api() == Api::Dra {
+            node.gpus.iter().for_each(|gpu| {
+                resources.entry(DRIVER.into()).or_default().add_claimable(node, gpu)
+            });
+        }
         let gpus = node
             .gpus
             .iter()
@@ -118,6 +146,8 @@ impl Status {
             .map(|gpu| gpu_status(node, gpu))
             .collect();
         Self {
+            api: node.config.api().name(),
+            consumable_capacity: node.dra.has_consumable_capacity,
             config,
             resources,
             gpus,
@@ -137,6 +167,12 @@ fn gpu_status(node: &Node, gpu: &Gpu) -> GpuStatus {
     let offer = node.config.offer(&gpu.uuid);
     let mut slots = SlotCounts::default();
     node.slots.on(&gpu.uuid).for_each(|(slot, state)| slots.add(state, node.holders.holds(slot)));
+    slots.add_claimable(node, gpu);
+    let claims = node.claimed(&gpu.uuid).map(|(id, part)| ClaimStatus {
+        id: id.clone(),
+        slots: part.slots,
+        memory_bytes: part.memory_bytes,
+    });
     let holders = node.holders.on(&gpu.uuid).map(|(slot, container)| Holder {
         id: slot.to_string(),
         resource: slot.resource.clone(),
@@ -147,7 +183,7 @@ fn gpu_status(node: &Node, gpu: &Gpu) -> GpuStatus {
         index: gpu.index,
         uuid: gpu.uuid.clone(),
         product: gpu.product.clone(),
-        resource: offer.map(|offer| offer.resource.clone()),
+        resource: node.config.plan().zip(offer).map(|(plan, offer)| plan.listed_as(offer).into()),
         replicas: offer.map_or(0, |offer| offer.replicas),
         memory_per_slot_bytes: offer.and_then(|it| node.config.plan()?.budget(gpu, 1, it.replicas)),
         fault: node.problem(gpu),
@@ -156,5 +192,6 @@ fn gpu_status(node: &Node, gpu: &Gpu) -> GpuStatus {
         sharing: offer.and_then(|offer| Some(offer.method?.name())),
         slots,
         holders: holders.collect(),
+        claims: claims.collect(),
     }
 }

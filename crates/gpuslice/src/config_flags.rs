@@ -2,7 +2,7 @@
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
-use gpuslice_config::{Override, Overrides, Selection};
+use gpuslice_config::{Api, Override, Overrides, Selection};
 
 #[derive(Args)]
 pub struct ConfigFlags {
@@ -15,6 +15,9 @@ pub struct ConfigFlags {
     /// What to try when no profile is named: named (the key `default`), single, empty
     #[arg(long, env = "FALLBACK_STRATEGIES", default_value = "named,single", value_name = "LIST")]
     fallback_strategies: String,
+    /// The kubelet API to serve
+    #[arg(long, default_value = "device-plugin", value_parser = ["device-plugin", "dra"])]
+    api: String,
     #[command(flatten)]
     nvidia: NvidiaFlags,
 }
@@ -30,7 +33,8 @@ impl ConfigFlags {
             default: self.profile,
             fallbacks: words.map(parse).collect::<Result<_, _>>()?,
         };
-        Ok((Overrides { settings: self.nvidia.0, replicas: self.replicas }, selection))
+        let api = if self.api == Api::Dra.name() { Api::Dra } else { Api::DevicePlugin };
+        Ok((Overrides { settings: self.nvidia.0, replicas: self.replicas, api }, selection))
     }
 }
 

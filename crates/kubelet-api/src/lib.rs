@@ -12,6 +12,14 @@ pub mod device_plugin {
     pub const UNHEALTHY: &str = "Unhealthy";
 }
 
+pub mod dra {
+    tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
+}
+
+pub mod plugin_registration {
+    tonic::include_proto!("pluginregistration");
+}
+
 pub mod pod_resources {
     tonic::include_proto!("v1");
 }

@@ -31,19 +31,19 @@ labels:
   {{- $slicing := pick $.Values "renameByDefault" "failRequestsGreaterThanOne" }}
   {{- $isMps := eq $.Values.strategy "mps" }}
   {{- $fails := $.Values.failRequestsGreaterThanOne }}
-  {{- $_ := set $slicing "failRequestsGreaterThanOne" (kindIs "bool" $fails | ternary $fails $isMps) }}
+  {{- $_ := set $slicing "failRequestsGreaterThanOne" (kindIs "bool" $fails | ternary $fails (and $isMps (ne $.Values.api "dra"))) }}
   {{- $_ := set $slicing "resources" (list (dict "name" "nvidia.com/gpu" "replicas" (int .))) }}
   {{- $profile := dict "version" "v1" "sharing" (dict ($isMps | ternary "mps" "timeSlicing") $slicing) }}
   {{- $own := dict }}
-  {{- if eq (toString $.Values.memory) "limited" }}
+  {{- if eq ($.Values.memory | default (eq $.Values.api "dra" | ternary "limited" "")) "limited" }}
     {{- $own = dict "memory" "limited" "multiSlot" "same-gpu" "onViolation" ($.Values.evict | default false | ternary "evict" "report") }}
-  {{- else if eq (toString $.Values.memory) "reported" }}
-    {{- $own = dict "memory" "reported" }}
+  {{- else if $.Values.memory }}
+    {{- $own = dict "memory" $.Values.memory }}
   {{- end }}
   {{- if eq (toString $.Values.time) "fair" }}
     {{- $own = merge $own (dict "time" "fair" "multiSlot" "same-gpu") }}
-  {{- else if eq (toString $.Values.time) "measured" }}
-    {{- $_ := set $own "time" "measured" }}
+  {{- else if $.Values.time }}
+    {{- $_ := set $own "time" $.Values.time }}
   {{- end }}
   {{- with $.Values.timeSlice }}
     {{- $_ := set $own "timeSlice" . }}
@@ -65,7 +65,10 @@ labels:
 {{- end }}
 {{- $text := toJson $profiles }}
 {{- $strategies := $values.deviceListStrategy | default $text }}
-{{- $cdi := regexMatch "(?i)cdi[-_]?(cri|annotations)" $strategies }}
+{{- $dra := eq $values.api "dra" }}
+{{- $cdi := or $dra (regexMatch "(?i)cdi[-_]?(cri|annotations)" $strategies) }}
+{{- /* The upgrade that leaves DRA still finds the class, and its agents take their slices away. */}}
+{{- $hadDra := and (.Capabilities.APIVersions.Has "resource.k8s.io/v1") (lookup "resource.k8s.io/v1" "DeviceClass" "" "gpu.gpuslice.io") }}
 {{- $partition := not (empty (or $values.mig.partition $values.mig.configMap $values.mig.default $values.migProfile)) }}
 {{- $mig := regexMatch "(?i)mig[-_]?strategy[^a-z]*(single|mixed)" ($values.migStrategy | empty | ternary $text (print "migStrategy " $values.migStrategy)) }}
 {{- $mps := or (eq $values.strategy "mps") (regexMatch "(?i)(\\\\n|[ {,\"])mps[\\\\\"]*:" $text) }}
@@ -73,6 +76,7 @@ labels:
 {{- toJson (dict
   "volumeMounts" (regexMatch "(?i)volume[-_]?mounts" $strategies)
   "cdi" $cdi
+  "slices" (not (empty (or $dra $hadDra)))
   "partition" $partition
   "mig" (or $mig $partition (not (empty $values.gke.gpuConfig)))
   "mps" (kindIs "bool" $values.mps.enabled | ternary $values.mps.enabled $mps)
@@ -89,7 +93,7 @@ labels:
 {{- if eq .Values.strategy "mps" }}
   {{- if not .Values.replicas }}
     {{- fail "strategy goes with replicas; otherwise set sharing.mps in the config" }}
-  {{- else if or .Values.migProfile (eq (toString .Values.migStrategy) "mixed") .Values.timeSlice (ne .Values.time "driver") }}
+  {{- else if or .Values.migProfile (eq (toString .Values.migStrategy) "mixed") .Values.timeSlice (ne (.Values.time | default "driver") "driver") }}
     {{- fail "strategy=mps cannot be used with migProfile, migStrategy=mixed, time or timeSlice" }}
   {{- else if or (gt (int .Values.replicas) 48) (not $needs.mps) }}
     {{- fail "strategy=mps needs mps.enabled, and at most 48 replicas" }}
@@ -102,7 +106,10 @@ labels:
   {{- fail "mig.evict needs mig.partition" }}
 {{- end }}
 {{- if and .Values.simulator.enabled (or $needs.mps $needs.cdi) (not .Values.simulator.hostDir) }}
-  {{- fail "on the simulator, MPS and CDI need simulator.hostDir" }}
+  {{- fail "on the simulator, MPS, CDI and DRA need simulator.hostDir" }}
+{{- end }}
+{{- if and (eq .Values.api "dra") (semverCompare "<1.34-0" .Capabilities.KubeVersion.Version) }}
+  {{- fail "api=dra needs Kubernetes 1.34" }}
 {{- end }}
 {{- if and (or .Values.renameByDefault .Values.failRequestsGreaterThanOne) (not .Values.replicas) }}
   {{- fail "renameByDefault and failRequestsGreaterThanOne go with replicas; otherwise set them in the config" }}

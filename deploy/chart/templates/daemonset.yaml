@@ -10,13 +10,22 @@
   (dict "name" "pod-resources" "path" (print $values.kubeletDir "/pod-resources") "at" "/var/lib/kubelet/pod-resources" "type" "Directory" "mount" $readOnly)
   (dict "name" "state" "path" $values.stateDir "at" "/var/lib/gpuslice"))
   (include "gpuslice.hostFolders" . | fromJsonArray) }}
+{{- /* Under the device plugin too: the pods of earlier claims cannot end until the driver answers. */}}
+{{- $folders = concat $folders (list
+  (dict "name" "plugins-registry" "path" (print $values.kubeletDir "/plugins_registry") "at" "/var/lib/kubelet/plugins_registry")
+  (dict "name" "dra" "path" (print $values.kubeletDir "/plugins/gpu.gpuslice.io") "at" "/var/lib/kubelet/plugins/gpu.gpuslice.io")) }}
+{{- $makesNodes := and $needs.partition (not (or $values.gpuOperator $values.simulator.enabled)) }}
+{{- if $makesNodes }}
+  {{- $dev := print (or $values.nvidiaDevRoot $values.nvidiaDriverRoot "" | trimSuffix "/") "/dev" }}
+  {{- $folders = append $folders (dict "name" "dev" "path" $dev "at" "/host-dev" "type" "Directory") }}
+{{- end }}
 {{- if $needs.mps }}
   {{- $folders = append $folders (dict "name" "mps" "path" $values.mps.root) }}
 {{- end }}
-{{- if $needs.cdi }}
+{{- if or $needs.cdi $needs.slices }}
   {{- $folders = append $folders (dict "name" "cdi" "path" $values.cdi.dir "at" "/var/run/cdi") }}
 {{- end }}
-{{- $mountsToolkit := and $needs.cdi (not $values.simulator.enabled) }}
+{{- $mountsToolkit := and $needs.cdi (not (or $values.simulator.enabled $values.gke.driverFolder)) }}
 {{- if $mountsToolkit }}
   {{- $folders = append $folders (dict "name" "toolkit" "path" (dir $values.cdi.nvidiaCtk) "at" "/toolkit" "type" "Directory" "mount" $readOnly) }}
 {{- end }}
@@ -97,8 +106,14 @@ spec:
             {{- if $values.mig.evict }}
             - --mig-evict
             {{- end }}
-            {{- if $needs.cdi }}
-            - --cdi-dir=/var/run/cdi
+            {{- if $makesNodes }}
+            - --host-dev-dir=/host-dev
+            {{- end }}
+            {{- if eq $values.api "dra" }}
+            - --api=dra
+            {{- end }}
+            {{- if ne $values.kubeletDir "/var/lib/kubelet" }}
+            - {{ print "--host-kubelet-dir=" $values.kubeletDir | quote }}
             {{- end }}
             {{- if $mountsToolkit }}
             - {{ print "--nvidia-ctk=/toolkit/" (base $values.cdi.nvidiaCtk) | quote }}

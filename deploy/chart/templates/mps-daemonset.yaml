@@ -36,6 +36,9 @@ spec:
             {{- if .Values.gpuOperator }}
             - --operator-validations=/run/nvidia/validations
             {{- end }}
+          {{- with .Values.env }}
+          env: {{ toJson . }}
+          {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           # To set the compute mode, and to mount the clients' shared memory.
           securityContext: {privileged: true}

@@ -21,6 +21,16 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if (include "gpuslice.needs" . | fromJson).slices }}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: {{ eq .Values.api "dra" | ternary "[list, watch, create, update, delete]" "[list, watch, delete]" }}
+  {{- end }}
+  {{- if eq .Values.api "dra" }}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
+  {{- end }}
   {{- if or .Values.evict .Values.mig.evict }}
   - apiGroups: [""]
     resources: [pods/eviction]

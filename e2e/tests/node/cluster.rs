@@ -131,6 +131,29 @@ pub fn await_event(reason: &str, words: &str) {
     eventually(true, || run(&format!("kubectl describe node {NODE}")).lines().any(has_it));
 }
 
+/// Kills `kubelet`, `apiserver` or `scheduler`, and waits for the rig to start another.
+pub fn restart(program: &str) {
+    let pid = || std::fs::read_to_string(work().join(format!("{program}.pid"))).unwrap();
+    let earlier = kill(program);
+    eventually(true, || ![&earlier, ""].contains(&pid().trim()));
+}
+
+/// Returns the PID that it had.
+pub fn kill(program: &str) -> String {
+    let pid = std::fs::read_to_string(work().join(format!("{program}.pid"))).unwrap();
+    kill_process(&pid);
+    pid.trim().into()
+}
+
+pub fn kill_process(pid: &str) {
+    let pid = rustix::process::Pid::from_raw(pid.trim().parse().unwrap()).unwrap();
+    rustix::process::kill_process(pid, rustix::process::Signal::KILL).unwrap();
+}
+
+pub fn await_api_server() {
+    eventually(true, || attempt("kubectl get --raw=/readyz", "").is_ok());
+}
+
 /// The chart, installed for one test. Dropping it leaves the cluster as it was.
 pub struct Release;
 
@@ -160,6 +183,12 @@ impl Release {
 
     pub fn await_ready(&self) {
         eventually(json!(true), || self.pod()["status"]["containerStatuses"][0]["ready"].take());
+    }
+
+    /// Waits for the new agent.
+    pub fn upgrade(&self, values: &str) {
+        run(&format!("helm upgrade gpuslice {CHART} -n kube-system --reuse-values --set {values}"));
+        run("kubectl rollout status -n kube-system daemonset/gpuslice --timeout=120s");
     }
 
     pub fn restarts(&self) -> Value {
@@ -224,12 +253,13 @@ impl Drop for Release {
         }
         for line in [
             "kubectl delete pods --all",
+"kubectl delete resourceclaimtemplates,resourceclaims --all",
             "kubectl delete daemonset --all -n kube-system --cascade=foreground",
             "helm uninstall gpuslice -n kube-system",
             // Neither of those always waits, and the next test must not meet this agent.
             "kubectl delete pods -n kube-system --all",
             "kubectl delete configmap time-slicing -n kube-system",
-            "kubectl delete events --all",
+            "kubectl delete events,resourceslices --all",
             &format!(
                 "kubectl label node {NODE} nvidia.com/device-plugin.config- nvidia.com/mig.config- nvidia.com/mig.config.state-"
             ),

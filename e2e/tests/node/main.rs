@@ -3,6 +3,7 @@
 
 mod cluster;
 mod doctor;
+mod dra;
 mod limits;
 mod methods;
 mod monitoring;

@@ -116,12 +116,10 @@ fn mps_clients_keep_their_daemon_through_an_upgrade_and_get_a_new_one_after_a_cr
     assert_eq!(run("findmnt -no FSTYPE --mountpoint /run/nvidia/mps/shm"), "tmpfs");
 
     let first = daemon();
-    upgrade("image.repository=localhost/next/gpuslice");
-    run("kubectl rollout status -n kube-system daemonset/gpuslice --timeout=120s");
+    release.upgrade("image.repository=localhost/next/gpuslice");
     assert_eq!(daemon(), first);
 
-    let pid = rustix::process::Pid::from_raw(first.trim().parse().unwrap()).unwrap();
-    rustix::process::kill_process(pid, rustix::process::Signal::KILL).unwrap();
+    kill_process(&first);
     eventually(true, || ![&first, ""].contains(&&*daemon()));
     eventually(true, is_limited);
     run("kubectl delete pods -n kube-system -l app.kubernetes.io/name=gpuslice-mps");
@@ -131,7 +129,7 @@ fn mps_clients_keep_their_daemon_through_an_upgrade_and_get_a_new_one_after_a_cr
     eventually(true, is_limited);
 
     run("kubectl delete pods --all");
-    upgrade("strategy=time-slicing,mps.enabled=true");
+    release.upgrade("strategy=time-slicing,mps.enabled=true");
     eventually((json!("false"), json!("default")), || (label("mps.capable"), mode()));
     assert!(!std::path::Path::new("/run/nvidia/mps/shm").exists());
 }

@@ -1,5 +1,6 @@
 //! Keeps the node's CDI specs in step with its devices. `nvidia-ctk` finds the driver's files.
 
+pub mod claims;
 mod spec;
 
 use std::fs;

@@ -1,10 +1,11 @@
 //! Watches this node's pods, for the names that go with the IDs in cgroups, and for their wishes.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::pin::pin;
 
 use futures_util::StreamExt;
+use gpuslice_core::dra::claim::ClaimUse;
 use gpuslice_core::notice::PodRef;
 use gpuslice_core::tenancy::terms::{
     MEMORY_ANNOTATION, PRIORITY_ANNOTATION, SHIM_ANNOTATION, Wishes,
@@ -25,12 +26,50 @@ const MIRROR_OF: &str = "kubernetes.io/config.mirror";
 /// Keeps the agent's memory level on a node with many pods.
 const PAGE_SIZE: u32 = 25;
 
-/// Leaves the spec unread, which is large and may hold secrets.
+/// Of the spec, which is large and may hold secrets, it keeps only the claims.
 #[derive(Clone, Debug, Deserialize)]
 struct SlimPod {
     metadata: ObjectMeta,
     #[serde(default)]
     status: Statuses,
+    #[serde(default)]
+    spec: Spec,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    resource_claims: Vec<PodClaim>,
+    init_containers: Vec<ContainerSpec>,
+    containers: Vec<ContainerSpec>,
+}
+
+/// A claim from a template has its name in the pod's status.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PodClaim {
+    name: String,
+    resource_claim_name: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct ContainerSpec {
+    name: String,
+    resources: Resources,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Resources {
+    claims: Vec<ContainerClaim>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct ContainerClaim {
+    name: String,
+    request: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -39,6 +78,7 @@ struct Statuses {
     init_container_statuses: Vec<ContainerStatus>,
     container_statuses: Vec<ContainerStatus>,
     ephemeral_container_statuses: Vec<ContainerStatus>,
+    resource_claim_statuses: Vec<PodClaim>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -100,7 +140,8 @@ pub async fn follow(client: Client, node: &str, inbox: Inbox) {
                 inbox.send(Input::Pod(uid, Some(pod)));
             }
             Ok(watcher::Event::InitDone) => {
-                unconfirmed.drain().for_each(|uid| inbox.send(Input::Pod(uid, None)))
+                unconfirmed.drain().for_each(|uid| inbox.send(Input::Pod(uid, None)));
+                inbox.send(Input::PodsListed);
             }
             Ok(watcher::Event::Delete(pod)) => {
                 let (uid, _) = describe(pod);
@@ -112,7 +153,25 @@ pub async fn follow(client: Client, node: &str, inbox: Inbox) {
     }
 }
 
-fn describe(SlimPod { metadata, status }: SlimPod) -> (String, (Pod, Wishes)) {
+fn describe(SlimPod { metadata, status, spec }: SlimPod) -> (String, (Pod, Wishes)) {
+    let named = spec.resource_claims.into_iter().chain(status.resource_claim_statuses);
+    let claims: BTreeMap<_, _> =
+        named.filter_map(|it| Some((it.name, it.resource_claim_name?))).collect();
+    let mut claim_uses = Vec::new();
+    for ContainerSpec { name: container, resources } in
+        spec.init_containers.into_iter().chain(spec.containers)
+    {
+        claim_uses.extend(resources.claims.into_iter().filter_map(
+            |ContainerClaim { name, request }| {
+                Some(ClaimUse {
+                    container: container.clone(),
+                    claim: claims.get(&name)?.clone(),
+                    request,
+                })
+            },
+        ));
+    }
+    let claims = claims.into_values().collect();
     let api_uid = metadata.uid.unwrap_or_default();
     let mut annotations = metadata.annotations.unwrap_or_default();
     let [uid, memory, shim, priority] =
@@ -136,7 +195,7 @@ fn describe(SlimPod { metadata, status }: SlimPod) -> (String, (Pod, Wishes)) {
     (
         uid,
         (
-            Pod { namespace, name, api_uid, containers: containers.collect() },
+            Pod { namespace, name, api_uid, containers: containers.collect(), claims, claim_uses },
             Wishes { pod, memory, shim, priority },
         ),
     )

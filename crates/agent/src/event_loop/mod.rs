@@ -1,5 +1,6 @@
 //! The one owner of the node's state. Everything that happens reaches it as an [`Input`].
 
+pub mod claims;
 pub mod hardware;
 pub mod tenancy;
 
@@ -50,6 +51,7 @@ pub struct Agent {
     pub plugins: Option<Plugins>,
     pub tenancy: Tenancy,
     pub hands: Hands,
+    pub claims: claims::Claims,
     pub cluster: Option<Cluster>,
     pub keeper: Option<Keeper>,
     pub awaited: Awaited,
@@ -83,6 +85,10 @@ impl Agent {
                 self.enter(self.driver.at(now));
                 self.plugins.iter_mut().for_each(|plugins| plugins.stop_emptied(now));
                 self.observe_runs().await;
+                self.stop_idle_dra();
+                if self.observe_claims() {
+                    self.publish().await;
+                }
                 self.follow_layout();
             }
             if let Some(reason) = self.driver.reason_to_exit(now)
@@ -128,10 +134,7 @@ impl Agent {
                 return self.observed(observation, now);
             }
             Input::Allocate { resource, containers, reply } => {
-                let driver_root =
-                    self.node.config().plan().map(|plan| plan.config.driver.container_root.clone());
-                let driver_root = driver_root.unwrap_or_default();
-                let exists = |path: &str| self.machine.exists_or_under(driver_root.as_ref(), path);
+                let exists = self.exists();
                 let granted = self.node.allocate(&resource, &containers, &exists, now);
                 self.finish_allocation((&resource, &containers), granted, reply);
                 // Granting an offered slot changes no list; granting one that is settling may.
@@ -152,6 +155,22 @@ impl Agent {
                 let (pod, wishes) = pod.unzip();
                 self.meter.directory.pod_changed(uid.clone(), pod);
                 self.tenancy.register.pod_changed(uid, wishes);
+            }
+            Input::PodsListed => self.claims.has_every_pod = true,
+            Input::ConsumableCapacity(is_there) => {
+                self.node.consumable_capacity_seen(is_there);
+                return true;
+            }
+            Input::Rival(rival) => {
+                self.node.rival_seen(rival);
+                return true;
+            }
+            Input::Preparing(preparing) => return self.prepare_claim(preparing),
+            Input::ClaimRefused(claim, reason) => self.claim_refused(&claim, reason),
+            Input::Unpreparing(claim, reply) => {
+                self.unprepare_claim(&claim);
+                _ = reply.send(());
+                return true;
             }
             Input::Ledgers(reading) => self.ledgers_read(reading, now),
             Input::Timed(timings) => self.tenancy.auditor.book(timings, &mut self.meter, now),
@@ -181,6 +200,13 @@ impl Agent {
             self.plugins.iter().for_each(Plugins::send_again);
         }
         std::mem::take(&mut self.awaited.holders) || changed
+    }
+
+    /// Whether a path is there, on the machine or under the driver's root.
+    fn exists(&self) -> impl Fn(&str) -> bool + use<> {
+        let root = self.node.config().plan().map(|plan| plan.config.driver.container_root.clone());
+        let (machine, root) = (self.machine.clone(), root.unwrap_or_default());
+        move |path| machine.exists_or_under(root.as_ref(), path)
     }
 
     fn prefer(&self, Choice { available, must_include, size }: &Choice) -> Vec<String> {
@@ -243,6 +269,7 @@ impl Agent {
             return;
         }
         self.node.budgets_changed(self.tenancy.register.replicas_at_grant());
+        self.observe_claims();
         self.node.advance(now);
         self.follow_modes();
         if let Some(keeper) = &mut self.keeper {
@@ -260,6 +287,7 @@ impl Agent {
         }
         self.node.take_notices().into_iter().for_each(|notice| self.announce(notice));
         self.publish_labels();
+        self.cluster.iter().for_each(|cluster| cluster.offer(self.node.catalog()));
     }
 
     fn publish_labels(&mut self) {
@@ -300,7 +328,14 @@ impl Agent {
             self.awaited.profile_label_until.map(|_| "waiting for the Node's profile label".into()),
         );
         problems.extend(self.plugins.iter().flat_map(Plugins::problems));
+        problems.extend(self.dra_problems());
         Overview {
+            refused_claims: self
+                .claims
+                .refusals
+                .iter()
+                .map(|(name, (reason, _))| (name.clone(), reason.clone()))
+                .collect(),
             version: env!("CARGO_PKG_VERSION"),
             node: self.node_name.clone(),
             ready: problems.is_empty(),

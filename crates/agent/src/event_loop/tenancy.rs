@@ -36,8 +36,14 @@ pub struct Tenancy {
     pub is_reading: bool,
 }
 
+impl Tenancy {
+    pub fn folder_on_host(&self, folder: &str) -> String {
+        format!("{}/{TENANTS_FOLDER}/{folder}", self.host_state_dir)
+    }
+}
+
 impl Agent {
-    fn prepare(
+    pub(super) fn prepare(
         &mut self,
         preparation: Preparation,
     ) -> impl Future<Output = Result<Option<String>, String>> + use<> {
@@ -55,10 +61,9 @@ impl Agent {
     ) {
         let mut prepared = Vec::new();
         for (edits, ids) in granted.iter_mut().flatten().zip(containers) {
-            let Tenancy { register, warden, host_state_dir, .. } = &mut self.tenancy;
+            let Tenancy { register, warden, .. } = &mut self.tenancy;
             if let Some(preparation) = register.granted(&self.node, resource, ids) {
-                edits
-                    .add_shim(&format!("{host_state_dir}/{TENANTS_FOLDER}/{}", preparation.folder));
+                edits.add_shim(&self.tenancy.folder_on_host(&preparation.folder));
                 prepared.push(self.prepare(preparation));
             } else if let folder = folder_name(resource, ids)
                 && register.forget(&folder)
@@ -209,7 +214,7 @@ impl Agent {
                 }
             }
         }
-        departed.into_iter().for_each(|folder| self.tenancy.warden.order(Order::Remove(folder)));
+        departed.into_iter().for_each(|folder| self.remove_tenant(folder));
     }
 }
 

@@ -1,11 +1,15 @@
 //! How long the kubelet's calls take.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::text::{Kind, Labels, Page};
+use crate::inbox::{Inbox, Input};
 
 const BOUNDS: [f64; 7] = [0.0001, 0.0005, 0.001, 0.005, 0.05, 0.5, 5.0];
+
+
+pub const PREPARE: &str = "NodePrepareResources";
 pub const ALLOCATE: &str = "Allocate";
 pub const PREFER: &str = "GetPreferredAllocation";
 
@@ -54,5 +58,21 @@ impl CallTimes {
             page.suffixed("_sum", &labels, Some(seconds));
             page.suffixed("_count", &labels, Some(count));
         }
+    }
+}
+
+/// Reports a call's time however the call ends.
+pub struct Timer<'a>(&'static str, Instant, &'a Inbox);
+
+impl<'a> Timer<'a> {
+    pub fn start(method: &'static str, inbox: &'a Inbox) -> Self {
+        Self(method, Instant::now(), inbox)
+    }
+}
+
+impl Drop for Timer<'_> {
+    fn drop(&mut self) {
+        let Self(method, began, inbox) = self;
+        inbox.send(Input::CallTimed(method, began.elapsed()));
     }
 }

@@ -103,7 +103,10 @@ fn write_containers(page: &mut Page, usage: &Usage) {
         "The resource held, and how GPU time is obtained.",
     );
     for (labels, tenant) in tenants {
-        let labels = labels.with("resource", tenant.resource.as_deref().unwrap_or_default());
+        let mut labels = labels.with("resource", tenant.resource.as_deref().unwrap_or_default());
+        if let Some(claim) = &tenant.claim {
+            labels = labels.with("claim", claim);
+        }
         page.sample(
             &labels.with("time_source", tenant.time_source.map_or("none", TimeSource::name)),
             Some(1),

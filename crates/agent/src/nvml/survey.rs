@@ -128,6 +128,8 @@ impl<'a> Roll<'a> {
                 pci_id: nvml.pci_id(*device).ok(),
                 is_exclusive: *is_exclusive,
                 geometry: None,
+                brand: nvml.brand(*device),
+                pcie_root: address.and_then(|address| machine.pcie_root(address)),
                 instance: None,
                 clique: clique.clone(),
                 links: others

@@ -15,9 +15,9 @@ use tonic::transport::Server;
 use tracing::{info, warn};
 
 use super::service::{Devices, Service};
-use super::socket::{Identity, OwnSocket};
 use crate::folder_watch::FolderWatch;
 use crate::inbox::Inbox;
+use crate::socket::{Identity, OwnSocket};
 
 /// The kubelet's socket appears a moment before it accepts, so the first retries are quick.
 const FIRST_RETRY: Duration = Duration::from_millis(1);

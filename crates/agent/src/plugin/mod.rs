@@ -2,7 +2,6 @@
 
 mod endpoint;
 mod service;
-mod socket;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -17,7 +17,7 @@ use tracing::{info, warn};
 
 use crate::inbox::{Inbox, Input, Starting};
 use crate::kubelet_records::read_checkpoint;
-use crate::metrics::calls::{ALLOCATE, PREFER};
+use crate::metrics::calls::{ALLOCATE, PREFER, Timer};
 
 /// How long a container waits for the API server to show its pod's annotations.
 const POD_PATIENCE: Duration = Duration::from_secs(10);
@@ -37,22 +37,6 @@ pub struct Service {
 }
 
 type Reply<T> = Result<Response<T>, Status>;
-
-/// Reports a call's time however the call ends.
-struct Timer<'a>(&'static str, Instant, &'a Inbox);
-
-impl<'a> Timer<'a> {
-    fn start(method: &'static str, inbox: &'a Inbox) -> Self {
-        Self(method, Instant::now(), inbox)
-    }
-}
-
-impl Drop for Timer<'_> {
-    fn drop(&mut self) {
-        let Self(method, began, inbox) = self;
-        inbox.send(Input::CallTimed(method, began.elapsed()));
-    }
-}
 
 fn stopping() -> Status {
     Status::unavailable("the agent is stopping")

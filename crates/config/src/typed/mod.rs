@@ -16,12 +16,13 @@ const MULTI_SLOT: &str = "gpuslice.multiSlot";
 const LIST_STRATEGY: &str = "flags.plugin.deviceListStrategy";
 
 /// Also says whether every rule and pattern was whole enough to keep.
-pub fn build(tree: &Checked, report: &mut Report) -> (Config, bool) {
+pub fn build(tree: &Checked, api: Api, report: &mut Report) -> (Config, bool) {
     let is = |path, word| tree.text(path) == Some(word);
     let on = |path| tree.bool(path).unwrap_or(false);
     let defaults = Driver::default();
     let (limits, time) = (limits(tree), time(tree));
     let config = Config {
+        api,
         driver: Driver {
             fail_on_init_error: tree
                 .bool("flags.failOnInitError")
@@ -41,7 +42,10 @@ pub fn build(tree: &Checked, report: &mut Report) -> (Config, bool) {
         partition_size: tree
             .text(gke::PARTITION_SIZE)
             .map(|size| (size.into(), tree.line_of(gke::PARTITION_SIZE))),
-        rules: BLOCKS.into_iter().flat_map(|(path, method)| rules(tree, path, method)).collect(),
+        rules: BLOCKS
+            .into_iter()
+            .flat_map(|(path, method)| rules(tree, path, method, api))
+            .collect(),
         mps_root: tree.text("flags.mpsRoot").unwrap_or(DEFAULT_MPS_ROOT).into(),
         critical_xids: tree.counts(gke::CRITICAL_XIDS).map(Into::into).collect(),
         placement: Placement {
@@ -53,7 +57,7 @@ pub fn build(tree: &Checked, report: &mut Report) -> (Config, bool) {
         reports_memory_budgets: is("gpuslice.memory", "reported") || limits.are_enforced,
         limits,
         time,
-        handover: handover(tree),
+        handover: handover(tree, api),
         labelling: Labelling {
             no_timestamp: on("flags.gfd.noTimestamp"),
             gke: on("gpuslice.gkeLabels"),
@@ -71,9 +75,10 @@ fn written_rules(tree: &Checked) -> impl Iterator<Item = &Checked> {
     BLOCKS.into_iter().filter_map(|(path, _)| tree.at(path)).flat_map(|it| it.list("resources"))
 }
 
-fn rules(tree: &Checked, path: &str, method: Method) -> Vec<Rule> {
+fn rules(tree: &Checked, path: &str, method: Method, api: Api) -> Vec<Rule> {
     let Some(block) = tree.at(path) else { return Vec::new() };
     let requests = match (block.bool("failRequestsGreaterThanOne"), method) {
+        (None, _) if api == Api::Dra => Requests::Any,
         (None, Method::Mps) if tree.at(gke::STRATEGY).is_some() => Requests::OneAmongDevices,
         (Some(true), _) | (None, Method::Mps) => Requests::One,
         _ => Requests::Any,
@@ -158,14 +163,21 @@ fn rule(
     })
 }
 
-fn handover(tree: &Checked) -> Handover {
+fn handover(tree: &Checked, api: Api) -> Handover {
     let features = [
         ("flags.gdrcopyEnabled", "gdrcopy"),
         ("flags.gdsEnabled", "gds"),
         ("flags.mofedEnabled", "mofed"),
     ];
     let on = |path| tree.bool(path) == Some(true);
-    let strategies = texts(tree, LIST_STRATEGY);
+    let driver_folder = tree.text("gpuslice.driverFolder").map(String::from);
+    let strategies = match (api, texts(tree, LIST_STRATEGY)) {
+        // A claim's own spec can carry that folder and the nodes, with no need of NVIDIA's toolkit.
+        (Api::Dra, _) if driver_folder.is_some() => Vec::new(),
+        (Api::Dra, _) => vec!["cdi-cri".into()],
+        (_, listed) if listed.is_empty() => vec!["envvar".into()],
+        (_, listed) => listed,
+    };
     let uses = |strategy| strategies.iter().any(|it| it == strategy);
     let root = |path| tree.text(path).map(|root| root.trim_end_matches('/').to_owned());
     let driver_root = root("flags.nvidiaDriverRoot").unwrap_or_default();
@@ -178,14 +190,14 @@ fn handover(tree: &Checked) -> Handover {
         disabled_hooks: texts(tree, "flags.plugin.cdiDisableHooks"),
     };
     Handover {
-        variable: strategies.is_empty() || uses("envvar"),
+        variable: uses("envvar"),
         volume_mounts: uses("volume-mounts"),
         cdi: (cdi.cri || cdi.annotation_prefix.is_some()).then_some(cdi),
         by_index: tree.text("flags.plugin.deviceIDStrategy") == Some("index"),
         pass_device_specs: on("flags.plugin.passDeviceSpecs"),
         dev_root: root("flags.nvidiaDevRoot").unwrap_or(driver_root.clone()),
         driver_root,
-        driver_folder: tree.text("gpuslice.driverFolder").map(Into::into),
+        driver_folder,
         features: features.iter().filter(|(path, _)| on(path)).map(|(_, it)| *it).collect(),
         imex: match (tree.list(CHANNELS), on("imex.required")) {
             ([], _) => Imex::Off,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuslice_config::quote;
+use gpuslice_config::{Config, quote};
 
 use super::Node;
 use crate::handover::{self, Edits, Surroundings};
@@ -45,8 +45,7 @@ impl Node {
         now: Duration,
     ) -> Result<Vec<Edits>, Refusal> {
         let plan = self.config.plan().ok_or(Refusal::NoConfig)?;
-        let has_imex_channel = self.host.as_ref().is_some_and(|host| host.has_imex_channel);
-        let surroundings = Surroundings { exists, has_imex_channel, cdi_names: &self.cdi.names };
+
         let (mut all_edits, mut granted) = (Vec::new(), Vec::new());
         for ids in containers {
             let slots =
@@ -58,7 +57,7 @@ impl Node {
             let gpus: Vec<&Gpu> =
                 self.gpus.iter().filter(|gpu| slots.iter().any(|it| it.gpu == gpu.uuid)).collect();
             let grant = folder_name(resource, ids);
-            let mut edits = handover::edits(&plan.config.handover, &gpus, &grant, &surroundings);
+            let mut edits = self.edits(&plan.config, &gpus, &grant, exists);
             if let Some((daemon, limits)) = self.mps_terms(&slots) {
                 edits.add_mps(&plan.config.mps_root, daemon, limits);
             }
@@ -69,11 +68,28 @@ impl Node {
         Ok(all_edits)
     }
 
+    pub(crate) fn edits(
+        &self,
+        config: &Config,
+        gpus: &[&Gpu],
+        grant: &str,
+        exists: &dyn Fn(&str) -> bool,
+    ) -> Edits {
+        let has_imex_channel = self.host.as_ref().is_some_and(|host| host.has_imex_channel);
+        let surroundings = Surroundings { exists, has_imex_channel, cdi_names: &self.cdi.names };
+        handover::edits(&config.handover, gpus, grant, &surroundings)
+    }
+
     /// The resource of the daemon that a holder of these slots is a client of, and its limits.
     fn mps_terms(&self, slots: &[Slot]) -> Option<(&str, BTreeMap<String, String>)> {
         let (resource, daemon) = self.mps.daemon_of(&slots.first()?.gpu)?;
         let count = |gpu: &Gpu| slots.iter().filter(|slot| slot.gpu == gpu.uuid).count() as u32;
-        let held = self.gpus.iter().map(|gpu| (&*gpu.uuid, count(gpu))).filter(|(_, it)| *it > 0);
+        let stakes = self.gpus.iter().map(|gpu| mps::Stake {
+            gpu: &gpu.uuid,
+            slots: count(gpu),
+            memory_bytes: None,
+        });
+        let held = stakes.filter(|stake| stake.slots > 0);
         Some((resource, daemon.limits(&Vec::from_iter(held))))
     }
 

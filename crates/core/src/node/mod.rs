@@ -1,12 +1,13 @@
 //! The node's whole state: facts go in, and what to advertise, label and remember comes out.
 
+mod claims;
 mod grants;
 mod pauses;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use gpuslice_config::{Diagnostic, Overrides, Profile, Raw, Selection, quote};
+use gpuslice_config::{Api, Diagnostic, Overrides, Profile, Raw, Selection, quote};
 use serde::{Deserialize, Serialize};
 
 use crate::hardware::{Gpu, Host, Survey};
@@ -62,6 +63,7 @@ pub struct Node {
     /// Why each device that is sound and in the plan takes no new tenant.
     pub(crate) pauses: BTreeMap<String, String>,
     pub(crate) mps: Mps,
+    pub(crate) dra: claims::Dra,
     partitioner: Option<Partitioner>,
     layout_label: Option<String>,
     /// When each pod that is in a layout's way was last asked to leave, by UID.
@@ -97,6 +99,7 @@ impl Node {
             pauses: BTreeMap::new(),
             mps: Mps { orders: remembered.mps_orders, ..Mps::default() },
             partitioner: None,
+            dra: Default::default(),
             layout_label: remembered.layout_label,
             evicted_at: BTreeMap::new(),
             cdi: CdiSpecs::default(),
@@ -272,7 +275,8 @@ impl Node {
         let wanted = self.gpus.iter().zip(facts).map(|(gpu, (overhang, faulty))| Wanted {
             overhang,
             uuid: &gpu.uuid,
-            offer: self.config.offer(&gpu.uuid),
+            // Under DRA, only slots that pods still hold are listed.
+            offer: self.config.offer(&gpu.uuid).filter(|_| self.config.api() == Api::DevicePlugin),
             faulty,
             paused: self.pauses.contains_key(&gpu.uuid),
         });
@@ -330,7 +334,7 @@ impl Node {
         self.holders.take_checkpoint_refresh(now)
     }
 
-    fn gpu(&self, uuid: &str) -> Option<&Gpu> {
+    pub(crate) fn gpu(&self, uuid: &str) -> Option<&Gpu> {
         self.gpus.iter().find(|gpu| gpu.uuid == uuid)
     }
 

@@ -1,4 +1,4 @@
-//! What keeps a sound device from taking tenants: a MIG layout, MPS, or a missing CDI spec.
+//! What keeps a sound device from taking tenants: a MIG layout, MPS, a missing CDI spec, the other API.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -14,6 +14,7 @@ use crate::notice::{Notice, PodRef};
 use crate::usage::directory::Directory;
 
 const BETWEEN_EVICTIONS: Duration = Duration::from_secs(60);
+pub(super) const BEING_WRITTEN: &str = "it is being written";
 const PARTITIONING: &str = "it is to be partitioned anew";
 
 /// The agent's CDI specs, as they are on disk.
@@ -72,6 +73,10 @@ impl Node {
 
     /// Whether the device has a tenant, or an admission in flight could still give it one.
     pub(super) fn is_in_use(&self, gpu: &Gpu) -> bool {
+        self.has_slot_holders(gpu) || self.claimed(&gpu.uuid).next().is_some()
+    }
+
+    pub(super) fn has_slot_holders(&self, gpu: &Gpu) -> bool {
         self.holders.on(&gpu.uuid).next().is_some()
             || self.slots.on(&gpu.uuid).any(|(slot, _)| self.slots.is_claimable(slot))
     }
@@ -142,22 +147,24 @@ impl Node {
             } else if handover.cdi.is_some()
                 && !self.cdi.names.contains(&cdi_name("gpu", &gpu.uuid))
             {
-                let cause = self.cdi.problem.as_deref().unwrap_or("it is being written");
+                let cause = self.cdi.problem.as_deref().unwrap_or(BEING_WRITTEN);
                 Some(format!("it has no CDI spec: {cause}"))
             } else {
-                self.mps.obstacle(gpu)
+                self.api_obstacle(gpu).or_else(|| self.mps.obstacle(gpu))
             }
         };
         let offered = self.gpus.iter().filter(|gpu| plan.offers.contains_key(&gpu.uuid));
         offered.filter_map(|gpu| Some((gpu.uuid.clone(), pause(gpu)?))).collect()
     }
 
-    /// One notice for all the devices that have a reason in common. The partitioner gives its own.
+    /// One notice for all the devices that have a reason in common. The partitioner gives its own,
+    /// and a spec that is only being written is no news.
     pub(super) fn announce_pauses(&mut self, earlier: &BTreeMap<String, String>) {
         let mut news = BTreeMap::<Option<&String>, Vec<String>>::new();
         for gpu in self.gpus.iter().filter(|gpu| self.config.offer(&gpu.uuid).is_some()) {
-            let [before, now] = [earlier, &self.pauses]
-                .map(|it| it.get(&gpu.uuid).filter(|it| *it != PARTITIONING));
+            let [before, now] = [earlier, &self.pauses].map(|it| {
+                it.get(&gpu.uuid).filter(|it| *it != PARTITIONING && !it.ends_with(BEING_WRITTEN))
+            });
             if before != now && (now.is_some() || !self.pauses.contains_key(&gpu.uuid)) {
                 news.entry(now).or_default().push(gpu.place());
             }

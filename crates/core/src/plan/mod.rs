@@ -5,8 +5,8 @@ mod naming;
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpuslice_config::{
-    Config, DeviceRef, Devices, Diagnostic, Method, Overrides, Profile, Report, Requests, Rule,
-    closest, quote,
+    Api, Config, DeviceRef, Devices, Diagnostic, Method, Overrides, Profile, Report, Requests,
+    Rule, closest, quote,
 };
 
 use crate::hardware::Gpu;
@@ -151,11 +151,16 @@ impl Plan {
         self.config.needs_shim() && offers.any(|it| it.resource == resource && it.replicas > 1)
     }
 
+    /// What the kubelet knows an offer's slots by.
+    pub fn listed_as<'a>(&self, offer: &'a Offer) -> &'a str {
+        if self.config.api == Api::Dra { crate::dra::DRIVER } else { &offer.resource }
+    }
+
     /// Slots by resource name.
     pub fn resources(&self) -> BTreeMap<&str, u64> {
         let mut totals = BTreeMap::new();
         for offer in self.offers.values() {
-            *totals.entry(offer.resource.as_str()).or_default() += u64::from(offer.replicas);
+            *totals.entry(self.listed_as(offer)).or_default() += u64::from(offer.replicas);
         }
         totals
     }

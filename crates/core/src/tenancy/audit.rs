@@ -107,6 +107,7 @@ impl Auditor {
                 self.standings.insert((gpu.uuid.clone(), seen.name.clone()), standing);
             }
         }
+        self.sample_those_that_share_a_ledger();
         // A case that has ended is kept while it is quiet, so that one which flaps is not news.
         let quiet = open
             .into_iter()
@@ -116,6 +117,20 @@ impl Auditor {
         );
         actions.extend(self.reconcile_all(&earlier, &measured));
         actions
+    }
+
+    /// Containers of one claim are timed together, and only samples can tell them apart.
+    fn sample_those_that_share_a_ledger(&mut self) {
+        let mut running = HashMap::<(String, String), u32>::new();
+        let key = |gpu: &String, it: &Standing| Some((gpu.clone(), it.timed.as_ref()?.0.clone()));
+        for ((gpu, _), standing) in self.standings.iter().filter(|(_, it)| it.is_running) {
+            key(gpu, standing).into_iter().for_each(|key| *running.entry(key).or_default() += 1);
+        }
+        for ((gpu, _), standing) in &mut self.standings {
+            if key(gpu, standing).is_some_and(|key| running.get(&key) > Some(&1)) {
+                standing.timed = None;
+            }
+        }
     }
 
     /// Whose timings stand in for NVML's samples, and how they are obtained.

@@ -174,7 +174,9 @@ fn budget_of(
         return (None, None);
     }
     let is_its_own = |record: &Record| {
-        record.run.is_some() || (record.is_mounted && record.limit != Limit::None)
+        record.run.is_some()
+            || record.claim.is_some()
+            || (record.is_mounted && record.limit != Limit::None)
     };
     if let Some((_, record, device)) = tenant.filter(|(_, record, _)| is_its_own(record)) {
         return (

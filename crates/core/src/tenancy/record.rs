@@ -4,6 +4,7 @@ use gpuslice_config::{Config, TimeMode};
 use serde::{Deserialize, Serialize};
 
 use super::terms::Priority;
+use crate::dra::claim::Claim;
 use crate::node::Node;
 use crate::slots::Slot;
 
@@ -24,6 +25,8 @@ pub struct Record {
     /// The pod whose annotations have been applied.
     pub pod_uid: Option<String>,
     pub run: Option<Run>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<Box<Claim>>,
 }
 
 /// Fixed when the slots are granted, so that no later config takes memory from a running program.
@@ -105,6 +108,7 @@ impl Record {
             memory_bytes: None,
             pod_uid: None,
             run: None,
+            claim: None,
         }
     }
 

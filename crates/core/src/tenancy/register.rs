@@ -48,7 +48,7 @@ pub struct Tenant {
 #[derive(Debug, Default)]
 pub struct Register {
     /// By folder.
-    pub(super) tenants: BTreeMap<String, Tenant>,
+    pub(crate) tenants: BTreeMap<String, Tenant>,
     /// By pod UID.
     pub(super) wishes: HashMap<String, Wishes>,
     notices: Vec<Notice>,
@@ -73,7 +73,7 @@ impl Register {
         register
     }
 
-    fn enter(&mut self, folder: String, record: Record, is_new: bool) -> Preparation {
+    pub(crate) fn enter(&mut self, folder: String, record: Record, is_new: bool) -> Preparation {
         let holders = self.tenants.remove(&folder).filter(|_| !is_new).map(|it| it.holders);
         let tenant =
             Tenant { record: record.clone(), holders: holders.unwrap_or_default(), left_at: None };
@@ -251,7 +251,8 @@ impl Register {
                 .or_default()
                 .push((uid.into(), container.into()));
         }
-        for (folder, tenant) in &mut self.tenants {
+        for (folder, tenant) in self.tenants.iter_mut().filter(|(_, it)| it.record.claim.is_none())
+        {
             let is_its_own = |holders: &Vec<Holder>| {
                 holders.iter().any(|(uid, _)| tenant.record.could_be_of(uid))
             };

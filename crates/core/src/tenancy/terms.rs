@@ -74,7 +74,8 @@ impl Wishes {
         let opts_out = match text.trim() {
             "true" => Ok(false),
             "false" => {
-                self.is_in(&config.limits.opt_out_namespaces, "optOutNamespaces").map(|()| true)
+                permit(&self.pod.namespace, &config.limits.opt_out_namespaces, "optOutNamespaces")
+                    .map(|()| true)
             }
             _ => Err("write \"true\" or \"false\"".into()),
         };
@@ -84,21 +85,19 @@ impl Wishes {
     fn priority(&self, config: &Config) -> Result<Priority, String> {
         let Some(text) = &self.priority else { return Ok(Priority::Normal) };
         let priority = match text.parse() {
-            Ok(Priority::Latency) => self
-                .is_in(&config.time.latency_namespaces, "latencyNamespaces")
-                .map(|()| Priority::Latency),
+            Ok(Priority::Latency) => {
+                permit(&self.pod.namespace, &config.time.latency_namespaces, "latencyNamespaces")
+                    .map(|()| Priority::Latency)
+            }
             other => other.map_err(String::from),
         };
         priority.map_err(|advice| refusal(PRIORITY_ANNOTATION, text, advice))
     }
+}
 
-    fn is_in(&self, namespaces: &[String], key: &str) -> Result<(), String> {
-        let namespace = &self.pod.namespace;
-        namespaces.contains(namespace).then_some(()).ok_or(format!(
-            "the namespace {} is not in the node's gpuslice.{key}",
-            quote(namespace)
-        ))
-    }
+pub(crate) fn permit(namespace: &String, namespaces: &[String], key: &str) -> Result<(), String> {
+    let refusal = format!("the namespace {} is not in the node's gpuslice.{key}", quote(namespace));
+    namespaces.contains(namespace).then_some(()).ok_or(refusal)
 }
 
 fn refusal(setting: &str, text: &str, advice: String) -> String {

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use crate::dra::claim::{ClaimRef, ClaimUse};
 use crate::holders::{Assignment, Container, Observation};
 use crate::notice::PodRef;
 use crate::slots::Slot;
@@ -17,6 +18,9 @@ pub struct Pod {
     /// The object's own. A static pod goes by another on the node.
     pub api_uid: String,
     pub containers: Vec<PodContainer>,
+    /// The names of its ResourceClaims, and which containers have them.
+    pub claims: Vec<String>,
+    pub claim_uses: Vec<ClaimUse>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -31,6 +35,7 @@ pub struct PodContainer {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holding {
     pub resource: String,
+    pub claim: Option<String>,
     pub slots: u32,
     /// None if no record ties the name to a UID, so that its processes cannot be found.
     pub pod_uid: Option<String>,
@@ -52,6 +57,8 @@ pub struct Directory {
     listed: BTreeMap<Slot, Container>,
     list_is_stale: bool,
     assignments: Vec<Assignment>,
+    /// The like of those, for claims, and the claim of each slot.
+    claimed: (Vec<Assignment>, BTreeMap<Slot, String>),
     /// By the UID in the cgroup.
     pods: BTreeMap<String, Pod>,
     is_outdated: bool,
@@ -93,6 +100,30 @@ impl Directory {
             );
         }
         self.listed = kept;
+    }
+
+    pub(crate) fn claims_changed(
+        &mut self,
+        assignments: Vec<Assignment>,
+        names: BTreeMap<Slot, String>,
+    ) {
+        self.is_outdated |=
+            std::mem::replace(&mut self.claimed, (assignments, names)) != self.claimed;
+    }
+
+    /// Each pod that names the claim, by UID: once with none, and once for each container's use.
+    pub fn uses_of<'a>(
+        &'a self,
+        claim: &'a ClaimRef,
+    ) -> impl Iterator<Item = (&'a str, Option<&'a ClaimUse>)> {
+        let pods = self
+            .pods
+            .iter()
+            .filter(|(_, it)| it.namespace == claim.namespace && it.claims.contains(&claim.name));
+        pods.flat_map(|(uid, pod)| {
+            let uses = pod.claim_uses.iter().filter(|it| it.claim == claim.name);
+            uses.map(Some).chain([None]).map(|used| (uid.as_str(), used))
+        })
     }
 
     /// None forgets the pod.
@@ -151,6 +182,7 @@ impl Directory {
         let mut add = |slot: &Slot, holder: Container, pod_uid: Option<&String>, is_current| {
             let first = Holding {
                 resource: slot.resource.clone(),
+                claim: self.claimed.1.get(slot).cloned(),
                 slots: 0,
                 pod_uid: pod_uid.cloned(),
                 is_current,
@@ -165,12 +197,14 @@ impl Directory {
                 true,
             );
         }
-        for Assignment { slot, pod_uid, container } in &self.assignments {
+        for Assignment { slot, pod_uid, container } in
+            self.assignments.iter().chain(&self.claimed.0)
+        {
             let Some(holder) = self.name(pod_uid, container) else { continue };
             if self.listed.get(slot) != Some(&holder) {
                 let containers = self.pods.get(pod_uid).into_iter().flat_map(|pod| &pod.containers);
                 // A slot that no later container took over stays with the pod for its whole life.
-                let is_kept = !self.listed.contains_key(slot);
+                let is_kept = !self.listed.contains_key(slot) && !self.claimed.1.contains_key(slot);
                 let is_current = containers
                     .filter(|it| it.is_running)
                     .any(|it| is_kept || it.name == *container);

@@ -61,6 +61,8 @@ pub struct ContainerUsage {
     #[serde(flatten)]
     pub name: Container,
     pub resource: Option<String>,
+    /// The ResourceClaim that its slots and budget are of. Others may share it.
+    pub claim: Option<String>,
     pub slots: u32,
     pub processes: Option<u32>,
     pub gpu_seconds: Option<f64>,
@@ -183,6 +185,7 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
         (holding.is_current || account.is_some_and(|account| account.processes > 0)).then(|| {
             ContainerUsage {
                 resource: Some(holding.resource.clone()),
+                claim: holding.claim.clone(),
                 slots: holding.slots,
                 memory_limit_bytes: budgeting
                     .and_then(|it| it.budget(gpu, holding.slots, replicas)),
@@ -200,7 +203,8 @@ fn gpu_usage(node: &Node, meter: &Meter, gpu: &Gpu, now: Duration) -> GpuUsage {
         minor: gpu.minor,
         pci_address: gpu.pci_address.clone(),
         slots: replicas,
-        slots_held: node.holders.on(&gpu.uuid).count() as u32,
+        slots_held: node.holders.on(&gpu.uuid).count() as u32
+            + node.claimed(&gpu.uuid).map(|(_, it)| it.slots).sum::<u32>(),
         fault: node.problem(gpu),
         memory_usable_bytes: usable,
         busy_seconds: is_counted.then_some(metered.busy.total),

@@ -24,6 +24,9 @@ pub struct Args {
     /// The kubelet's folder [default: /var/lib/kubelet]
     #[arg(long, value_name = "DIR")]
     kubelet_dir: Option<PathBuf>,
+    /// That folder's path on the host, if the agent is in a container [default: the same]
+    #[arg(long, value_name = "DIR")]
+    host_kubelet_dir: Option<PathBuf>,
     /// Where to register, if not in the kubelet's folder; empty skips registration
     #[arg(long, env = "KUBELET_SOCKET", value_name = "PATH")]
     kubelet_socket: Option<OsString>,
@@ -67,17 +70,15 @@ pub struct Args {
     /// Evict the pods of a GPU that is to be partitioned, rather than wait for them
     #[arg(long)]
     mig_evict: bool,
-    /// Where to write CDI specs [default: /var/run/cdi]
-    #[arg(long, value_name = "DIR")]
-    cdi_dir: Option<PathBuf>,
+    /// Where to write CDI specs
+    #[arg(long, default_value = "/var/run/cdi", value_name = "DIR")]
+    cdi_dir: PathBuf,
     /// The nvidia-ctk that writes them [default: under the driver root, or on the PATH]
     #[arg(long, value_name = "PATH")]
     nvidia_ctk: Option<PathBuf>,
     #[command(flatten)]
     node: NodeFlags,
-    /// The kubelet API to serve; dra is not supported yet
-    #[arg(long, default_value = "device-plugin", value_parser = ["device-plugin", "dra"])]
-    api: String,
+
     /// Serve `gpuslice run` on this machine, with no Kubernetes
     #[arg(long)]
     standalone: bool,
@@ -121,7 +122,6 @@ impl NodeFlags {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    ensure!(args.api == "device-plugin", "`--api dra` is not supported yet");
     let (mut overrides, selection) = args.config.resolve()?;
     args.node.begin(&mut overrides)?;
     let partitions = args.partition || args.mig_config_file.is_some() || args.mig_config.is_some();
@@ -148,6 +148,9 @@ pub fn run(args: Args) -> Result<()> {
         overrides,
         selection,
         checks,
+        host_kubelet_dir: std::path::absolute(
+            args.host_kubelet_dir.as_ref().unwrap_or(&kubelet_dir),
+        )?,
         kubelet_dir,
         plugin_folder,
         registration_socket: (!socket.is_empty()).then(|| socket.into()),

@@ -3,12 +3,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use gpuslice_config::layouts::{self, Layouts};
-use gpuslice_config::{Diagnostic, Method, Overrides, Raw, Report, Selection, Source, quote};
+use gpuslice_config::{Api, Diagnostic, Method, Overrides, Raw, Report, Selection, Source, quote};
+use gpuslice_core::dra::catalog;
 use gpuslice_core::hardware::{Gpu, MIB};
 use gpuslice_core::labels;
 use gpuslice_core::plan::Plan;
 use gpuslice_sim::spec::Spec;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::config_flags::ConfigFlags;
 use crate::preview;
@@ -65,11 +66,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
     warnings.iter().for_each(|warning| complain(&render("warning", &file, warning)));
     errors.iter().for_each(|error| complain(&render("error", &file, error)));
     match (args.output.as_str(), errors.is_empty()) {
-        ("json", true) => say_json(&json!({
-            "resources": plan.resources(),
-            "labels": labels,
-            "warnings": warnings.iter().map(ToString::to_string).collect::<Vec<_>>(),
-        }))?,
+        ("json", true) => {
+            let warnings: Vec<_> = warnings.iter().map(ToString::to_string).collect();
+            let mut answer =
+                json!({"resources": plan.resources(), "labels": labels, "warnings": warnings});
+            if plan.config.api == Api::Dra {
+                answer["devices"] = claimable(&plan, &gpus).collect();
+            }
+            say_json(&answer)?;
+        }
         ("json", false) => say_json(&json!({"errors": errors}))?,
         (_, true) => say(&summary(profile.as_deref(), &plan, &gpus))?,
         (_, false) => {}
@@ -117,6 +122,27 @@ fn evaluate(
     Ok(Outcome { profile: profile.name, gpus, plan })
 }
 
+/// As ResourceSlices have them on a cluster with consumable capacity.
+fn claimable(plan: &Plan, gpus: &[Gpu]) -> impl Iterator<Item = Value> {
+    let offered = gpus.iter().filter_map(|gpu| Some((gpu, plan.offers.get(&gpu.uuid)?)));
+    offered.flat_map(|(gpu, offer)| {
+        catalog::devices(plan, &Default::default(), gpu, offer, catalog::form(offer, true))
+    })
+}
+
+fn claims_table(plan: &Plan, gpus: &[Gpu]) -> String {
+    let row = |device: Value| {
+        let paths = [
+            "/name",
+            "/capacity/slots/value",
+            "/capacity/memory/value",
+            "/capacity/memory/requestPolicy/default",
+        ];
+        paths.map(|path| device.pointer(path).and_then(Value::as_str).unwrap_or("-").to_owned())
+    };
+    table(["DEVICE", "SLOTS", "MEMORY", "A CLAIM'S DEFAULT"], claimable(plan, gpus).map(row))
+}
+
 fn render(severity: &str, file: &Path, Diagnostic { message, help, line }: &Diagnostic) -> String {
     let place = line.map(|line| format!("\n  at {}:{line}", file.display())).unwrap_or_default();
     format!("{severity}: {message}{place}\n  help: {help}\n")
@@ -133,7 +159,7 @@ fn summary(profile: Option<&str>, plan: &Plan, gpus: &[Gpu]) -> String {
             }
             None => ["not offered", "0", "-"].map(String::from),
             Some(offer) => [
-                offer.resource.clone(),
+                plan.listed_as(offer).into(),
                 match offer.method {
                     None => "1 (unshared)".into(),
                     Some(Method::Mps) => format!("{} (MPS)", offer.replicas),
@@ -154,7 +180,10 @@ fn summary(profile: Option<&str>, plan: &Plan, gpus: &[Gpu]) -> String {
     let sections = [
         profile.map(|name| format!("Profile {}", quote(name))),
         Some(table(["GPU", "MODEL", "RESOURCE", "SLOTS", "MEMORY A SLOT"], gpus.iter().map(row))),
-        Some(table(["RESOURCE", "CAPACITY"], totals)),
+        Some(match plan.config.api {
+            Api::DevicePlugin => table(["RESOURCE", "CAPACITY"], totals),
+            Api::Dra => claims_table(plan, gpus),
+        }),
         plan.shares_anything().then(|| match plan.config.limits.are_enforced {
             true => "Memory a slot is a limit, which the shim enforces.".into(),
             false if plan.offers.values().any(|it| it.method == Some(Method::Mps)) => {

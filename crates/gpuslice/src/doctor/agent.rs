@@ -58,6 +58,22 @@ pub fn of_status(status: &Value) -> Vec<Finding> {
             "Upgrade the chart with --set hostPID=true.",
         ));
     }
+    if status["consumable_capacity"] == false {
+        findings.push(Finding::warning(
+            "no_consumable_capacity",
+            "each slot is a device of its own, so claims cannot ask for an amount of memory",
+            "Turn on the feature gate DRAConsumableCapacity in the API server, the scheduler and the kubelets.",
+        ));
+    }
+    for (claim, reason) in status["refused_claims"].as_object().into_iter().flatten() {
+        let message =
+            format!("the claim {claim} is not prepared: {}", reason.as_str().unwrap_or_default());
+        findings.push(Finding::problem(
+            "claim_refused",
+            message,
+            "The kubelet tries again. To change a claim, delete it and its pods.",
+        ));
+    }
     match (text(status, "/mig/state"), text(status, "/mig/message")) {
         ("failed", message) => findings.push(Finding::problem(
             "mig_layout",

@@ -32,7 +32,8 @@ pub fn of_cluster(agents: &[Reply<Value>], evidence: &Evidence) -> Vec<Finding> 
     findings.extend(evidence.daemon_sets.iter().filter_map(other_plugin));
     findings.extend(agents.iter().flat_map(|agent| wrong_capacity(agent, &evidence.nodes)));
     findings.extend(pods::stuck(evidence));
-    findings.extend(pods::without_runtime(agents, &evidence.pods));
+    findings.extend(pods::without_claims(agents, &evidence.pods));
+findings.extend(pods::without_runtime(agents, &evidence.pods));
     findings
 }
 

@@ -93,6 +93,40 @@ pub fn stuck(evidence: &Evidence) -> Vec<Finding> {
     pending.chain(failed).collect()
 }
 
+pub fn without_claims(agents: &[Reply<Value>], pods: &[Value]) -> Option<Finding> {
+    let gpus =
+        agents.iter().flat_map(|agent| &agent.answer).filter(|status| status["api"] == "dra");
+    let gpus: Vec<_> = gpus.flat_map(|status| items(status, "/gpus")).collect();
+    let waits = |pod: &&Value| {
+        unschedulable(pod).is_some_and(|it| text(it, "/message").to_lowercase().contains("claim"))
+    };
+    let pods: Vec<_> = pods
+        .iter()
+        .filter(|pod| !items(pod, "/spec/resourceClaims").is_empty())
+        .filter(waits)
+        .collect();
+    let said = text(unschedulable(pods.first().filter(|_| !gpus.is_empty())?)?, "/message");
+    let free_mib = |gpu: &&Value| {
+        let number = |it: &Value| it.as_u64().unwrap_or(0);
+        let claimed: u64 = items(gpu, "/claims").iter().map(|it| number(&it["memory_bytes"])).sum();
+        let has_slot = number(&gpu["slots"]["offered"]) > number(&gpu["slots"]["held"]);
+        has_slot.then(|| {
+            (number(&gpu["memory_per_slot_bytes"]) * number(&gpu["replicas"]))
+                .saturating_sub(claimed)
+                >> 20
+        })
+    };
+    let room =
+        gpus.iter().filter_map(free_mib).max().map_or("No GPU has a free slot".into(), |mib| {
+            format!("The most that one GPU has free is {mib} MiB")
+        });
+    Some(Finding::problem(
+        "claims_pending",
+        format!("pending, for want of their claims: {}", some_of(&pods)),
+        format!("{room}. Check the claims' selectors and amounts. The scheduler says: {said}"),
+    ))
+}
+
 /// If the agent needs a runtime class to see the GPUs, so do the pods.
 pub fn without_runtime(agents: &[Reply<Value>], pods: &[Value]) -> Option<Finding> {
     let class = agents

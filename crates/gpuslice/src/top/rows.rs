@@ -131,7 +131,8 @@ fn user_row(user: &ContainerUsage, gpu: &GpuUsage) -> Row {
             user.waited_behind.first().map(|it| format!(" behind {}", full_name(&it.name)));
         format!("{slowdown:.1}x slower{}", behind.unwrap_or_default())
     });
-    let notes = [slowed, budget, refusals, (!note.is_empty()).then(|| note.into())];
+    let claim = user.claim.as_ref().map(|name| format!("claim {name}"));
+    let notes = [slowed, claim, budget, refusals, (!note.is_empty()).then(|| note.into())];
     let cells = [
         format!("   {}", if name.is_empty() { "(no known pod)" } else { &name }),
         if user.slots == 0 { "none".into() } else { user.slots.to_string() },

@@ -18,9 +18,7 @@ async fn every_cdi_name_that_a_pod_gets_is_in_a_spec() {
     let names: Vec<_> = edits.cdi_devices.into_iter().map(|it| it.name).collect();
     assert_eq!(names, expected.map(|(class, name)| format!("{VENDOR}/{class}={name}")));
     for (class, name) in expected {
-        let spec =
-            fs::read_to_string(node.path(&format!("machine/var/run/cdi/{VENDOR}-{class}.json")))
-                .unwrap();
+        let spec = fs::read_to_string(node.path(&format!("cdi/{VENDOR}-{class}.json"))).unwrap();
         assert!(spec.contains(&format!("\"name\":\"{name}\"")), "{spec}");
     }
     let [(key, value)] = Vec::from_iter(edits.annotations).try_into().unwrap();

@@ -78,7 +78,7 @@ async fn a_layout_that_one_gpu_cannot_take_changes_none() {
 async fn a_crash_halfway_is_resumed_and_a_reboot_brings_back_the_same_instances() {
     let mut node = partitioning("H100", &[None]).await;
     node.await_slots(GPU, 1, 1).await;
-node.simctl("fail-after 5").unwrap();
+    node.simctl("fail-after 5").unwrap();
     want(&node, &[Some("1g.10gb: 7")]);
     node.kubelet.wait_until(|it| it.plugins.is_empty()).await.unwrap();
     node.stop(Signal::KILL).await;

@@ -101,7 +101,7 @@ impl Node {
     }
 
     pub fn agent_command(&self, flags: &str) -> Command {
-        let usual = "agent --config-file config --kubelet-dir kubelet --state-dir state --listen 127.0.0.1:0";
+        let usual = "agent --config-file config --kubelet-dir kubelet --state-dir state --cdi-dir cdi --listen 127.0.0.1:0";
         self.on_machine(&format!("{usual} {flags}"))
     }
 

@@ -223,6 +223,13 @@ impl Nvml {
             .map(|info| PciId { model: info.pciDeviceId, subsystem: Some(info.pciSubSystemId) })
     }
 
+    pub fn brand(&self, device: Device) -> Option<&'static str> {
+        // In the order of `nvmlBrandType_t`, and spelt as NVIDIA's DRA driver spells them.
+        const NAMES: &str = "Unknown Quadro Tesla NVS Grid GeForce Titan NvidiaVApps NvidiaVPC NvidiaVCS \
+                             NvidiaVWS NvidiaCloudGaming QuadroRTX NvidiaRTX Nvidia GeForceRTX TitanRTX";
+        NAMES.split(' ').nth(get!(self.library, nvmlDeviceGetBrand(device.0)).ok()? as usize)
+    }
+
     pub fn compute_mode(&self, device: Device) -> Result<u32> {
         get!(self.library, nvmlDeviceGetComputeMode(device.0))
     }

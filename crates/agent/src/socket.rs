@@ -26,16 +26,16 @@ impl OwnSocket {
     /// Fails while another plugin for NVIDIA GPUs is alive in the folder. Whatever it calls its
     /// resource, the two would hand out the same GPUs.
     pub async fn claim(path: &Path) -> io::Result<(Self, UnixListener)> {
-        let folder = path.parent().unwrap_or(path);
-        fs::create_dir_all(folder)?;
-        for entry in fs::read_dir(folder)?.flatten() {
-            let name = entry.file_name().to_string_lossy().into_owned();
-            if name.starts_with("nvidia") && is_served_by_another(&entry.path()).await {
-                return Err(io::Error::other(format!(
-                    "another device plugin is serving GPUs at {name}; remove that plugin from this node"
-                )));
-            }
+        match rival_plugin(path.parent().unwrap_or(path)).await {
+            Some(name) => Err(io::Error::other(format!(
+                "another device plugin is serving GPUs at {name}; remove that plugin from this node"
+            ))),
+            None => Self::bind(path),
         }
+    }
+
+    pub fn bind(path: &Path) -> io::Result<(Self, UnixListener)> {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
         _ = fs::remove_file(path);
         let listener = UnixListener::bind(path)?;
         Ok((Self { path: path.into(), identity: Identity::of(path) }, listener))
@@ -52,6 +52,17 @@ impl Drop for OwnSocket {
             _ = fs::remove_file(&self.path);
         }
     }
+}
+
+/// The socket of another process's device plugin for NVIDIA GPUs.
+pub async fn rival_plugin(folder: &Path) -> Option<String> {
+    for entry in fs::read_dir(folder).ok()?.flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if name.starts_with("nvidia") && is_served_by_another(&entry.path()).await {
+            return Some(name);
+        }
+    }
+    None
 }
 
 async fn is_served_by_another(socket: &Path) -> bool {

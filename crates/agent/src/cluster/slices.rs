@@ -1,0 +1,217 @@
+//! Watches this node's ResourceSlices, and writes them only when they differ from the catalog.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use gpuslice_core::dra::DRIVER;
+use gpuslice_core::dra::catalog::MOST_DEVICES_IN_A_SLICE;
+use gpuslice_core::tenancy::record::stable_hash;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{
+    ApiResource, DynamicObject, GroupVersionKind, ListParams, PartialObjectMeta, PostParams,
+};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, Client, ResourceExt};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use super::call;
+use crate::inbox::{Inbox, Input};
+
+/// The pause after a write doubles while slices need writing again and again.
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// Leaves room in an object's name for what follows the node's.
+const LONGEST_NODE_NAME: usize = 200;
+
+/// By name.
+type Slices = BTreeMap<String, DynamicObject>;
+
+#[derive(Clone, Default)]
+struct Seen {
+    /// None until they have been listed.
+    slices: Option<Slices>,
+    /// Counts breaks in the watch, in any of which the API server may have had its gates changed.
+    breaks: u64,
+}
+
+pub struct Publisher<'a> {
+    pub client: Client,
+    pub node: &'a str,
+    /// False while the agent only takes earlier slices away.
+    pub offers_devices: bool,
+    pub problem: watch::Sender<Option<String>>,
+    pub inbox: Inbox,
+}
+
+impl Publisher<'_> {
+    fn api(&self) -> Api<DynamicObject> {
+        let kind = GroupVersionKind::gvk("resource.k8s.io", "v1", "ResourceSlice");
+        Api::all_with(self.client.clone(), &ApiResource::from_gvk(&kind))
+    }
+
+    fn report(&self, problem: Option<String>) {
+        if self.problem.send_replace(problem.clone()) != problem {
+            problem.inspect(|problem| warn!("{problem}"));
+        }
+    }
+
+    pub async fn follow(self, wanted: watch::Receiver<Option<Vec<Value>>>) {
+        let (seen, current) = watch::channel(Seen::default());
+        tokio::join!(self.read(seen), self.write(current, wanted));
+    }
+
+    async fn read(&self, seen: watch::Sender<Seen>) {
+        let own = watcher::Config::default()
+            .fields(&format!("spec.nodeName={},spec.driver={DRIVER}", self.node));
+        let (mut updates, mut listed) =
+            (pin!(watcher(self.api(), own).default_backoff()), Slices::new());
+        while let Some(update) = updates.next().await {
+            seen.send_modify(|seen| match (update, &mut seen.slices) {
+                (Ok(watcher::Event::Init), _) => listed.clear(),
+                (Ok(watcher::Event::InitApply(slice)), _) => {
+                    _ = listed.insert(slice.name_any(), slice)
+                }
+                (Ok(watcher::Event::InitDone), slices) => {
+                    *slices = Some(std::mem::take(&mut listed))
+                }
+                (Ok(watcher::Event::Apply(slice)), Some(slices)) => {
+                    _ = slices.insert(slice.name_any(), slice)
+                }
+                (Ok(watcher::Event::Delete(slice)), Some(slices)) => {
+                    _ = slices.remove(&slice.name_any())
+                }
+                (Ok(_), None) => {}
+                (Err(error), slices) => {
+                    seen.breaks += 1;
+                    if slices.is_none() {
+                        let cause = crate::explain(&error);
+                        self.report(Some(format!(
+                            "cannot list ResourceSlices, which need Kubernetes 1.34: {cause}"
+                        )));
+                    }
+                }
+            });
+        }
+    }
+
+    async fn write(
+        &self,
+        mut current: watch::Receiver<Seen>,
+        mut wanted: watch::Receiver<Option<Vec<Value>>>,
+    ) {
+        let (mut pause, mut probed_after) = (FIRST_PAUSE, None);
+        loop {
+            let (Seen { slices, breaks }, devices) =
+                (current.borrow_and_update().clone(), wanted.borrow_and_update().clone());
+            let round = async {
+                let Some(slices) = slices else { return Ok(None) };
+                let needs_writing =
+                    devices.as_ref().is_some_and(|devices| !self.is_published(devices, &slices));
+                if self.offers_devices && (probed_after != Some(breaks) || needs_writing) {
+                    let is_consumable = self.has_consumable_capacity().await?;
+                    self.inbox.send(Input::ConsumableCapacity(is_consumable));
+                    probed_after = Some(breaks);
+                    if !is_consumable
+                        && devices
+                            .iter()
+                            .flatten()
+                            .any(|it| it.get("allowMultipleAllocations").is_some())
+                    {
+                        return Ok(None);
+                    }
+                }
+                match devices.filter(|_| needs_writing) {
+                    Some(devices) => self.publish(&devices, &slices).await.map(|()| Some(true)),
+                    None => Ok(Some(false)),
+                }
+            };
+            let outcome: Result<Option<bool>, String> = round.await;
+            let is_settled = matches!(outcome, Ok(None | Some(false)));
+            match outcome {
+                Ok(None) => {}
+                Ok(Some(_)) => self.report(None),
+                Err(cause) => self.report(Some(format!("cannot write ResourceSlices: {cause}"))),
+            }
+            tokio::select! {
+                changed = wanted.changed() => match changed {
+                    Ok(()) => pause = FIRST_PAUSE,
+                    Err(_) => return,
+                },
+                Ok(()) = current.changed(), if is_settled => {}
+                () = tokio::time::sleep(pause), if !is_settled => pause = LONGEST_PAUSE.min(2 * pause),
+                () = tokio::time::sleep(LONGEST_PAUSE), if is_settled && pause > FIRST_PAUSE => pause = FIRST_PAUSE,
+            }
+        }
+    }
+
+    fn name(&self, place: usize) -> String {
+        match self.node.len() > LONGEST_NODE_NAME {
+            true => format!("{}-{DRIVER}-{place}", stable_hash(self.node.as_bytes())),
+            false => format!("{}-{DRIVER}-{place}", self.node),
+        }
+    }
+
+    fn specs(&self, devices: &[Value], generation: i64) -> BTreeMap<String, Value> {
+        let chunks = devices.chunks(MOST_DEVICES_IN_A_SLICE);
+        let pool = json!({"name": self.node, "generation": generation, "resourceSliceCount": chunks.len()});
+        let spec = |devices| json!({"driver": DRIVER, "nodeName": self.node, "pool": pool, "devices": devices});
+        chunks.enumerate().map(|(place, devices)| (self.name(place), spec(devices))).collect()
+    }
+
+    fn is_published(&self, devices: &[Value], slices: &Slices) -> bool {
+        let specs = self.specs(devices, generation(slices));
+        specs.iter().eq(slices.iter().map(|(name, slice)| (name, &slice.data["spec"])))
+    }
+
+    fn object(&self, metadata: Value, spec: Value) -> Result<DynamicObject, String> {
+        let object = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec});
+        serde_json::from_value(object).map_err(|error| error.to_string())
+    }
+
+    /// Without the feature gate the API server drops its fields silently, which a dry run shows.
+    async fn has_consumable_capacity(&self) -> Result<bool, String> {
+        let device = json!({"name": "probe", "allowMultipleAllocations": true});
+        let spec = self.specs(&[device], 1).into_values().next().unwrap_or_default();
+        let probe = self.object(json!({"generateName": "gpuslice-probe-"}), spec)?;
+        let answer =
+            call(self.api().create(&PostParams { dry_run: true, field_manager: None }, &probe))
+                .await?;
+        Ok(answer.data["spec"]["devices"][0]["allowMultipleAllocations"] == true)
+    }
+
+    async fn publish(&self, devices: &[Value], slices: &Slices) -> Result<(), String> {
+        let (api, specs) = (self.api(), self.specs(devices, generation(slices).saturating_add(1)));
+        let only_this = ListParams::default().fields(&format!("metadata.name={}", self.node));
+        let nodes =
+            call(Api::<PartialObjectMeta<Node>>::all(self.client.clone()).list(&only_this)).await?;
+        let uid = nodes.items.first().and_then(ResourceExt::uid).ok_or("there is no such Node")?;
+        let owners = json!([{"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": uid, "controller": true}]);
+        for (name, spec) in &specs {
+            let version = slices.get(name).and_then(ResourceExt::resource_version);
+            let metadata =
+                json!({"name": name, "ownerReferences": owners, "resourceVersion": version});
+            let slice = self.object(metadata, spec.clone())?;
+            match version {
+                Some(_) => call(api.replace(name, &Default::default(), &slice)).await?,
+                None => call(api.create(&Default::default(), &slice)).await?,
+            };
+        }
+        for name in slices.keys().filter(|name| !specs.contains_key(*name)) {
+            call(api.delete(name, &Default::default())).await?;
+        }
+        info!(devices = devices.len(), slices = specs.len(), "published ResourceSlices");
+        Ok(())
+    }
+}
+
+fn generation(slices: &Slices) -> i64 {
+    slices
+        .values()
+        .filter_map(|it| it.data["spec"]["pool"]["generation"].as_i64())
+        .max()
+        .unwrap_or(0)
+}

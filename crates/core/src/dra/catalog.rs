@@ -1,0 +1,161 @@
+//! The devices of a node's ResourceSlices, written as the API server would give them back.
+
+use serde_json::{Map, Value, json};
+
+use super::claim::Form;
+use super::{MEMORY, SLOTS};
+use crate::hardware::{ENGINES, Gpu, Host, MIB};
+use crate::labels::family;
+use crate::plan::{Offer, Plan};
+
+/// The API's limits.
+pub const MOST_DEVICES_IN_A_SLICE: usize = 128;
+const LONGEST_TEXT: usize = 64;
+const SLOT_INFIX: &str = "-slot-";
+
+pub fn form(offer: &Offer, has_consumable_capacity: bool) -> Form {
+    match (offer.replicas, has_consumable_capacity) {
+        (1, _) => Form::Whole,
+        (_, true) => Form::Shared,
+        (replicas, false) => Form::Slots { replicas },
+    }
+}
+
+/// An instance's name has part of its UUID, so that no claim passes to one made in its place.
+pub fn device_name(gpu: &Gpu) -> String {
+    let card = format!("gpu-{}", gpu.minor.unwrap_or(gpu.index));
+    let Some(instance) = &gpu.instance else { return card };
+    let plain = |text: &str| String::from_iter(text.chars().filter(char::is_ascii_alphanumeric));
+    let unique = crate::tenancy::record::stable_hash(gpu.uuid.as_bytes());
+    format!("{card}-mig-{}-{}", plain(&instance.profile), &unique[24..])
+}
+
+/// The GPU's or instance's name, and the slot's number if the name is of one slot.
+pub fn split_name(name: &str) -> (&str, Option<u32>) {
+    let slot = name
+        .rsplit_once(SLOT_INFIX)
+        .and_then(|(device, slot)| Some((device, Some(slot.parse().ok()?))));
+    slot.unwrap_or((name, None))
+}
+
+/// In whole MiB, as the request policy counts.
+pub fn memory_of(plan: &Plan, gpu: &Gpu, slots: u32, replicas: u32) -> Option<u64> {
+    plan.budget(gpu, slots, replicas).map(|bytes| (bytes / MIB).max(1) * MIB)
+}
+
+pub fn devices(plan: &Plan, host: &Host, gpu: &Gpu, offer: &Offer, form: Form) -> Vec<Value> {
+    let (name, attributes) = (device_name(gpu), attributes(host, gpu, offer));
+    let memory = |slots| memory_of(plan, gpu, slots, offer.replicas).map(quantity);
+    let mut capacity = json!({SLOTS: {"value": "1"}});
+    if let Some(value) = memory(1) {
+        capacity[MEMORY] = json!({"value": value});
+    }
+    let device =
+        |name: String| json!({"name": name, "attributes": attributes, "capacity": capacity});
+    match form {
+        Form::Whole => vec![device(name)],
+        Form::Slots { replicas } => {
+            (0..replicas).map(|slot| device(format!("{name}{SLOT_INFIX}{slot}"))).collect()
+        }
+        Form::Shared => {
+            let policy = match offer.only_one {
+                true => json!({"default": "1", "validValues": ["1"]}),
+                false => json!({"default": "1", "validRange": {"min": "1", "step": "1"}}),
+            };
+            let mut device = device(name);
+            device["allowMultipleAllocations"] = true.into();
+            device["capacity"][SLOTS] =
+                json!({"value": count(offer.replicas), "requestPolicy": policy});
+            if let Some((all, one)) = memory(offer.replicas).zip(memory(1)) {
+                let policy = json!({"default": one, "validRange": {"min": "1Mi", "step": "1Mi"}});
+                device["capacity"][MEMORY] = json!({"value": all, "requestPolicy": policy});
+            }
+            vec![device]
+        }
+    }
+}
+
+/// A whole number of MiB, with the largest suffix that keeps it whole.
+fn quantity(bytes: u64) -> String {
+    let (shift, suffix) = [(40, "Ti"), (30, "Gi")]
+        .into_iter()
+        .find(|(shift, _)| bytes.trailing_zeros() >= *shift)
+        .unwrap_or((20, "Mi"));
+    format!("{}{suffix}", bytes >> shift)
+}
+
+fn count(number: u32) -> String {
+    if number.is_multiple_of(1000) { format!("{}k", number / 1000) } else { number.to_string() }
+}
+
+/// The API takes only strict semantic versions, and a driver's is such as `580.65.06`.
+fn semantic(version: &str) -> Option<String> {
+    let mut parts = version.split('.').map(|part| part.parse::<u32>().ok());
+    let [major, minor, patch] = [(); 3].map(|()| parts.next().unwrap_or(Some(0)));
+    Some(format!("{}.{}.{}", major?, minor?, patch?))
+}
+
+fn attributes(host: &Host, gpu: &Gpu, offer: &Offer) -> Map<String, Value> {
+    let capitalised = |word: &str| {
+        word.get(..1).unwrap_or_default().to_uppercase() + word.get(1..).unwrap_or_default()
+    };
+    let architecture = gpu.compute_capability.map(|(major, minor)| {
+        Vec::from_iter(family(major, minor).split('-').map(capitalised)).join(" ")
+    });
+    let instance = gpu.instance.as_ref();
+    let texts = [
+        ("type", Some(if instance.is_some() { "mig" } else { "gpu" })),
+        ("uuid", Some(&*gpu.uuid)),
+        ("productName", Some(&*gpu.product)),
+        ("brand", gpu.brand),
+        ("architecture", architecture.as_deref()),
+        ("resource.kubernetes.io/pciBusID", gpu.pci_address.as_deref()),
+        ("resource.kubernetes.io/pcieRoot", gpu.pcie_root.as_deref()),
+        ("profile", instance.map(|it| &*it.profile)),
+        ("parentUUID", instance.map(|it| &*it.parent)),
+        ("resourceName", Some(&*offer.resource)),
+        ("sharing", Some(offer.method.map_or("none", |method| method.name()))),
+    ];
+    let versions = [
+        (
+            "cudaComputeCapability",
+            gpu.compute_capability.map(|(major, minor)| format!("{major}.{minor}.0")),
+        ),
+        ("driverVersion", host.driver_version.as_deref().and_then(semantic)),
+        (
+            "cudaDriverVersion",
+            host.cuda_version.map(|it| format!("{}.{}.0", it / 1000, it % 1000 / 10)),
+        ),
+    ];
+    let mut all = Map::new();
+    for (name, text) in texts.into_iter().filter_map(|(name, text)| Some((name, text?))) {
+        all.insert(name.into(), json!({"string": text[..text.floor_char_boundary(LONGEST_TEXT)]}));
+    }
+    all.extend(
+        versions.into_iter().filter_map(|(name, it)| Some((name.into(), json!({"version": it?})))),
+    );
+    // As capacities, the first claim on a shared instance would consume them whole.
+    if let Some(it) = instance.map(|it| it.attributes) {
+        let names: [_; ENGINES.len()] =
+            ["copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines"];
+        let numbers =
+            names.into_iter().zip(it.engines).chain([("multiprocessors", it.multiprocessors)]);
+        all.extend(numbers.map(|(name, number)| (name.into(), json!({"int": number}))));
+    }
+    all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_are_written_as_the_api_server_gives_them_back() {
+        assert_eq!([3712, 6144, 1 << 20].map(|mib| quantity(mib * MIB)), ["3712Mi", "6Gi", "1Ti"]);
+        assert_eq!([48, 2000].map(count), ["48", "2k"]);
+        assert_eq!(
+            ["580.65.06", "535.104", "r580"].map(semantic),
+            [Some("580.65.6".into()), Some("535.104.0".into()), None]
+        );
+    }
+}

@@ -1,0 +1,12 @@
+//! Dynamic Resource Allocation: what the scheduler is shown, and what a claim's allocation comes to.
+
+pub mod allocation;
+pub mod catalog;
+pub mod claim;
+mod preparation;
+
+pub use preparation::{ClaimDevice, Verdict};
+
+pub const DRIVER: &str = "gpu.gpuslice.io";
+const MEMORY: &str = "memory";
+const SLOTS: &str = "slots";

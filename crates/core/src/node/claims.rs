@@ -1,0 +1,93 @@
+//! The node under DRA: who holds what, and which devices the scheduler may hand out.
+
+use gpuslice_config::Api;
+use serde_json::Value;
+
+use super::Node;
+use crate::dra::catalog;
+use crate::dra::claim::{Claim, ClaimRef, Part};
+use crate::hardware::Gpu;
+use crate::notice::Notice;
+
+#[derive(Debug, Default)]
+pub struct Dra {
+    claims: Vec<Claim>,
+    /// None until the API server has shown whether it has it.
+    pub has_consumable_capacity: Option<bool>,
+    /// The socket of a device plugin that is not ours, and that could hand out the same GPUs.
+    rival: Option<String>,
+}
+
+impl Node {
+    /// Returns whether that is news.
+    pub fn claims_changed(&mut self, claims: Vec<Claim>) -> bool {
+        std::mem::replace(&mut self.dra.claims, claims) != self.dra.claims
+    }
+
+    /// False while a device waits for something that only takes a moment, as after a reboot.
+    pub fn lacks_nothing_for_claims(&self) -> bool {
+        !self.pauses.values().any(|reason| reason.ends_with(super::pauses::BEING_WRITTEN))
+    }
+
+    pub fn rival_seen(&mut self, rival: Option<String>) {
+        self.dra.rival = rival;
+    }
+
+    pub fn consumable_capacity_seen(&mut self, is_there: bool) {
+        if self.dra.has_consumable_capacity.replace(is_there) != Some(is_there) && !is_there {
+            self.notices.push(Notice::warning(
+                "NoConsumableCapacity",
+                "The cluster lacks the feature gate DRAConsumableCapacity, so each slot is a device of its own, and claims cannot ask for an amount of memory",
+            ));
+        }
+    }
+
+    /// What claims hold of a device.
+    pub fn claimed<'a>(&'a self, gpu: &'a str) -> impl Iterator<Item = (&'a ClaimRef, &'a Part)> {
+        let parts = self
+            .dra
+            .claims
+            .iter()
+            .flat_map(|claim| claim.parts.iter().map(|part| (&claim.id, part)));
+        parts.filter(move |(_, part)| part.gpu == gpu && part.form.is_some())
+    }
+
+    /// Why the device is not served through this agent's API, if the other one, or an earlier form, is why.
+    pub(super) fn api_obstacle(&self, gpu: &Gpu) -> Option<String> {
+        let mut claimed = self.claimed(&gpu.uuid);
+        if self.config.api() == Api::DevicePlugin {
+            return claimed
+                .next()
+                .map(|_| "the device plugin serves it once its claims have left".into());
+        }
+        if let Some(socket) = &self.dra.rival {
+            return Some(format!(
+                "another device plugin is serving GPUs at {socket}; remove that plugin from this node"
+            ));
+        }
+        if self.has_slot_holders(gpu) {
+            return Some("DRA serves it once the device plugin's pods have left".into());
+        }
+        let form = catalog::form(self.config.offer(&gpu.uuid)?, self.dra.has_consumable_capacity?);
+        claimed
+            .any(|(_, part)| part.form != Some(form))
+            .then(|| "it is divided anew once its claims have left".into())
+    }
+
+    /// None while there is nothing to say, which must leave the slices as they are.
+    pub fn catalog(&self) -> Option<Vec<Value>> {
+        if self.config.api() != Api::Dra {
+            return Some(Vec::new());
+        }
+        let (host, is_consumable) = self.host.as_ref().zip(self.dra.has_consumable_capacity)?;
+        let ready = self
+            .gpus
+            .iter()
+            .filter(|gpu| self.problem(gpu).is_none() && !self.pauses.contains_key(&gpu.uuid));
+        let devices = ready.filter_map(|gpu| {
+            let (plan, offer) = self.config.plan().zip(self.config.offer(&gpu.uuid))?;
+            Some(catalog::devices(plan, host, gpu, offer, catalog::form(offer, is_consumable)))
+        });
+        Some(devices.flatten().collect())
+    }
+}

@@ -1,0 +1,10 @@
+{{- if eq .Values.api "dra" }}
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  {{- set (include "gpuslice.metadata" . | fromYaml) "name" "gpu.gpuslice.io" | toYaml | nindent 2 }}
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == "gpu.gpuslice.io"
+{{- end }}
