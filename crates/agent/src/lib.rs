@@ -82,6 +82,8 @@ pub struct Options {
     /// None leaves MIG layouts to others.
     pub partitioning: Option<partitioner::Settings>,
     pub layouts_file: Option<PathBuf>,
+    /// The host's `/dev`, if it is neither the machine's nor under the driver's root.
+    pub host_dev_dir: Option<PathBuf>,
     pub cdi_dir: PathBuf,
     pub nvidia_ctk: Option<PathBuf>,
 }

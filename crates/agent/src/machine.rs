@@ -35,6 +35,12 @@ impl Machine {
         self.path(path).exists() || self.path(&format!("{}{path}", driver_root.display())).exists()
     }
 
+    pub fn character_major(&self, driver: &str) -> Option<u32> {
+        self.read("/proc/devices")?
+            .lines()
+            .find_map(|line| line.strip_suffix(driver)?.trim().parse().ok())
+    }
+
     /// The minors of the nodes that give access to a GPU instance and to a compute instance in it.
     pub fn mig_capabilities(
         &self,

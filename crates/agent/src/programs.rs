@@ -21,6 +21,24 @@ pub fn locate(driver_root: &Path, name: &str) -> PathBuf {
     paths.find(|path| path.exists()).unwrap_or(name.into())
 }
 
+/// A program finds its siblings, and in a folder that holds the driver alone, its libraries.
+pub fn command(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    let Some(folder) = program.parent().filter(|_| program.is_absolute()) else { return command };
+    let libraries = Some(folder.with_file_name("lib64"))
+        .filter(|it| it.join("libcuda.so.1").exists() && !it.join("libc.so.6").exists());
+    for (variable, first) in [("PATH", Some(folder.to_owned())), ("LD_LIBRARY_PATH", libraries)] {
+        let inherited = std::env::var_os(variable).filter(|it| !it.is_empty());
+        let rest = inherited.iter().flat_map(std::env::split_paths);
+        if let Some(Ok(paths)) =
+            first.map(|first| std::env::join_paths([first].into_iter().chain(rest)))
+        {
+            command.env(variable, paths);
+        }
+    }
+    command
+}
+
 /// Blocks, and returns what the program wrote to standard output.
 pub fn run(command: &mut Command, input: &str, patience: Duration) -> Result<String> {
     let program = Path::new(command.get_program()).display().to_string();

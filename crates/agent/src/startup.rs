@@ -1,5 +1,6 @@
 //! Starts the adapters, runs the event loop, and cleans up after it.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -89,6 +90,7 @@ pub async fn run(options: Options) -> Result<()> {
             Input::Config,
         ));
     }
+    let partitions = options.partitioning.is_some();
     node.partition_with(options.partitioning);
     if cluster.is_none() {
         node.layout_label_seen(String::new());
@@ -118,8 +120,16 @@ pub async fn run(options: Options) -> Result<()> {
     node.cdi_specs_seen(generator.on_disk());
     node.mps_supervised(mps::supervision(&config.mps_root));
     let time_slices = TimeSlices::start(&options.state_dir, driver_root.as_ref(), inbox.clone());
-    let driver =
-        Driver::spawn(machine.clone(), driver_root.into(), roots.subscribe(), inbox.clone())?;
+    let under_driver =
+        Some(Path::new(&driver_root).join("dev")).filter(|it| it.join("nvidiactl").exists());
+    let host_dev = options.host_dev_dir.or(under_driver).unwrap_or(machine.root.join("dev"));
+    let driver = Driver::spawn(
+        machine.clone(),
+        driver_root.into(),
+        partitions.then_some(host_dev),
+        roots.subscribe(),
+        inbox.clone(),
+    )?;
     if keeper.is_some()
         && let Err(error) = control::serve(&options.state_dir, driver.clone(), inbox.clone())
     {

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -126,7 +126,7 @@ impl Setter {
     }
 
     async fn set(&self, gpu: &str, setting: u8) -> Result<()> {
-        let mut command = Command::new(&self.program);
+        let mut command = programs::command(&self.program);
         command.args(["compute-policy", "-i", gpu, "--set-timeslice", &setting.to_string()]);
         let said =
             tokio::task::spawn_blocking(move || programs::run(&mut command, "", PATIENCE)).await?;

@@ -271,7 +271,8 @@ fn the_label_beats_the_default_which_beats_the_fallbacks() {
 fn flags_beat_the_file_and_say_so() {
     let setting =
         |path, value: &str| Override { path, value: value.into(), origin: "--flag".into() };
-    let overrides = Overrides { api: Api::DevicePlugin,
+    let overrides = Overrides {
+        api: Api::DevicePlugin,
         settings: vec![
             setting("flags.migStrategy", "mixed"),
             setting("flags.plugin.passDeviceSpecs", "1"),

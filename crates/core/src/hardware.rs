@@ -88,6 +88,11 @@ impl Gpu {
         matches!(self.mig, Mig::Enabled { .. })
     }
 
+    /// Whether it could be partitioned, but is known only from the state file.
+    pub fn is_unheard(&self) -> bool {
+        self.geometry.is_none() && self.mig != Mig::Unsupported
+    }
+
     pub fn instance_of(&self, uuid: String, memory: Option<Memory>, instance: Instance) -> Self {
         Self {
             uuid,

@@ -50,6 +50,8 @@ pub struct Supervision {
     pub problems: BTreeMap<String, String>,
     /// The GPUs whose compute mode it has changed.
     pub claimed: BTreeSet<String>,
+    /// The GPUs that did not answer when their daemon started, and that it does not serve.
+    pub left_out: BTreeSet<String>,
 }
 
 /// Within the MPS root.
@@ -126,7 +128,9 @@ impl Mps {
         let is_busy = |daemon: &Daemon| daemon.gpus.keys().any(|gpu| is_in_use(gpu));
         let mut next = self.orders.clone();
         // The state file may have been lost under running clients.
-        for (resource, daemon) in &self.supervision.running {
+        for (resource, daemon) in
+            self.supervision.running.iter().filter(|_| self.supervision.is_alive)
+        {
             next.entry(resource.clone()).or_insert_with(|| daemon.clone());
         }
         next.retain(|resource, it| self.wanted.get(resource) == Some(it) || is_busy(it));
@@ -145,9 +149,15 @@ impl Mps {
         self.orders.iter().find(|(_, daemon)| daemon.gpus.contains_key(gpu))
     }
 
+    /// From its order until the supervisor has undone it.
+    pub fn is_on(&self, gpu: &str) -> bool {
+        self.daemon_of(gpu).is_some()
+            || (self.supervision.is_alive && self.supervision.claimed.contains(gpu))
+    }
+
     /// Why the GPU can take no new tenant, if MPS is why.
     pub fn obstacle(&self, gpu: &Gpu) -> Option<String> {
-        let Supervision { is_alive, running, problems, claimed } = &self.supervision;
+        let Supervision { is_alive, running, problems, claimed, left_out } = &self.supervision;
         let Some((resource, wanted)) =
             self.wanted.iter().find(|(_, it)| it.gpus.contains_key(&gpu.uuid))
         else {
@@ -170,6 +180,8 @@ impl Mps {
         } else if running.get(resource) != Some(wanted) {
             let cause = problems.get(resource).map_or("it is starting", String::as_str);
             Some(format!("the MPS daemon of {resource} is not running: {cause}"))
+        } else if left_out.contains(&gpu.uuid) {
+            Some("it did not answer when its MPS daemon started; restart `gpuslice mps-daemon` once its pods have left".into())
         } else {
             None
         }

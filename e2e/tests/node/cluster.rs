@@ -253,7 +253,7 @@ impl Drop for Release {
         }
         for line in [
             "kubectl delete pods --all",
-"kubectl delete resourceclaimtemplates,resourceclaims --all",
+            "kubectl delete resourceclaimtemplates,resourceclaims --all",
             "kubectl delete daemonset --all -n kube-system --cascade=foreground",
             "helm uninstall gpuslice -n kube-system",
             // Neither of those always waits, and the next test must not meet this agent.

@@ -23,9 +23,10 @@ pub fn claim(name: &str, requests: Value, parameters: Value) {
 /// Only CDI can give it a driver.
 pub fn use_claims(name: &str, claims: &[&str]) {
     let mut pod = pod(name, 0);
-    pod["spec"]["resourceClaims"] = claims.iter().map(|it| json!({"name": it, "resourceClaimName": it})).collect();
+    pod["spec"]["resourceClaims"] =
+        claims.iter().map(|it| json!({"name": it, "resourceClaimName": it})).collect();
     pod["spec"]["containers"] = json!([{
-        "name": "main", "image": "localhost/gpuslice:e2e", "command": ["gpuslice", "workload", "take linear 500", "hold"],
+        "name": "main", "image": "localhost/gpuslice:e2e", "command": ["gpuslice", "workload", "--stay", "take linear 500"],
         "resources": {"claims": Value::from_iter(claims.iter().map(|it| json!({"name": it})))},
     }]);
     apply(&pod).unwrap();
@@ -37,7 +38,11 @@ fn start(name: &str, memory: &str) {
 }
 
 fn await_unschedulable(name: &str) {
-    eventually(true, || get(&format!("pod {name}"))["status"]["conditions"].to_string().contains("cannot allocate all claims"));
+    eventually(true, || {
+        get(&format!("pod {name}"))["status"]["conditions"]
+            .to_string()
+            .contains("cannot allocate all claims")
+    });
 }
 
 fn slices() -> Vec<Value> {
@@ -63,7 +68,8 @@ fn two_claims_share_a_t4_through_restarts_and_a_third_waits() {
     }
     start("c", "6Gi");
     await_unschedulable("c");
-    let is_limited = |pod| ask(pod, "total\ntake linear 5000\ntake linear 1000") == "6144 ok error 2";
+    let is_limited =
+        |pod| ask(pod, "total\ntake linear 5000\ntake linear 1000") == "6144 ok error 2";
     assert!(is_limited("a"));
     assert!(doctor().contains("The most that one GPU has free is 2560 MiB"));
     eventually(true, || run("gpuslice top --once").contains("claim b, budget 6144 MiB"));
@@ -113,7 +119,10 @@ fn a_claim_needs_room_on_one_healthy_gpu_and_a_bad_one_holds_only_its_pod() {
     eventually(vec!["gpu-1".to_owned()], devices);
     start("after", "4Gi");
     await_phase("after", "Running");
-    assert_eq!(get("resourceclaim after")["status"]["allocation"]["devices"]["results"][0]["device"], "gpu-1");
+    assert_eq!(
+        get("resourceclaim after")["status"]["allocation"]["devices"]["results"][0]["device"],
+        "gpu-1"
+    );
     start("no-room", "4Gi");
     await_unschedulable("no-room");
 }
@@ -128,18 +137,31 @@ fn the_examples_get_what_they_ask_for() {
     ] {
         let text = std::fs::read_to_string(format!("{CHART}/../examples/dra-{file}.yaml")).unwrap();
         let text = text.replace("ubuntu:24.04", "localhost/gpuslice:e2e");
-        attempt("kubectl apply -f -", &text.replace("[sh, -c, nvidia-smi && sleep infinity]", "[gpuslice, workload, hold]")).unwrap();
+        attempt(
+            "kubectl apply -f -",
+            &text.replace(
+                "[sh, -c, nvidia-smi && sleep infinity]",
+                "[gpuslice, workload, --stay, ready]",
+            ),
+        )
+        .unwrap();
         await_phase(pod, "Running");
         assert_eq!(ask(pod, steps), answers);
     }
     let slots = "gpuslice_container_slots{gpu=\"1\"";
-    eventually(true, || release.page("/metrics").lines().any(|it| it.starts_with(slots) && it.contains("part-of-an-h100") && it.ends_with(" 2")));
+    eventually(true, || {
+        release
+            .page("/metrics")
+            .lines()
+            .any(|it| it.starts_with(slots) && it.contains("part-of-an-h100") && it.ends_with(" 2"))
+    });
     run("kubectl delete pods --all --grace-period=1");
 }
 
 #[test]
 fn a_gpu_changes_api_only_once_its_holders_have_left() {
-    let release = Release::simulating("2xT4", &format!("replicas=2,simulator.hostDir={}", machine()));
+    let release =
+        Release::simulating("2xT4", &format!("replicas=2,simulator.hostDir={}", machine()));
     eventually((4, 4), || slots(GPU));
     start_pods(&["slot"]);
     release.upgrade("api=dra");

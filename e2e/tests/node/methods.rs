@@ -106,9 +106,7 @@ fn mps_clients_keep_their_daemon_through_an_upgrade_and_get_a_new_one_after_a_cr
         std::fs::read_to_string("/run/nvidia/mps/nvidia.com/gpu/pipe/nvidia-cuda-mps-control.pid")
             .unwrap_or_default()
     };
-    let upgrade = |values: &str| {
-        run(&format!("helm upgrade gpuslice {CHART} -n kube-system --reuse-values --set {values}"))
-    };
+
     assert_eq!((mode(), label("gpu.sharing-strategy")), (json!("exclusive-process"), json!("mps")));
     start_cuda_pod("first");
     let is_limited = || ask("first", "take linear 3000\ntake linear 1000") == "ok error 2";

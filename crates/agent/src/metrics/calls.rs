@@ -8,7 +8,6 @@ use crate::inbox::{Inbox, Input};
 
 const BOUNDS: [f64; 7] = [0.0001, 0.0005, 0.001, 0.005, 0.05, 0.5, 5.0];
 
-
 pub const PREPARE: &str = "NodePrepareResources";
 pub const ALLOCATE: &str = "Allocate";
 pub const PREFER: &str = "GetPreferredAllocation";

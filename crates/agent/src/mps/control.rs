@@ -9,9 +9,12 @@ use anyhow::{Context, Result, ensure};
 use gpuslice_config::{RESOURCE_PREFIX, printable, quote};
 use gpuslice_core::mps::{Daemon, PIPE_VARIABLE, pipe_folder};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use crate::{files, programs};
 
 pub const PROGRAM: &str = "nvidia-cuda-mps-control";
+const LOG_VARIABLE: &str = "CUDA_MPS_LOG_DIRECTORY";
 const PATIENCE: Duration = Duration::from_secs(10);
 const PROBE: &str = "get_default_active_thread_percentage";
 
@@ -37,10 +40,8 @@ impl Control {
     }
 
     fn command(&self) -> Command {
-        let mut command = Command::new(&self.program);
-        command
-            .env(PIPE_VARIABLE, &self.pipe)
-            .env("CUDA_MPS_LOG_DIRECTORY", self.folder.join("log"));
+        let mut command = programs::command(&self.program);
+        command.env(PIPE_VARIABLE, &self.pipe).env(LOG_VARIABLE, self.folder.join("log"));
         command
     }
 
@@ -97,7 +98,35 @@ impl Control {
         if self.probe().is_ok() { self.tell("quit").map(drop) } else { Ok(()) }
     }
 
-    pub fn remove_folders(&self) {
+    /// Kills this daemon's processes whose program's name begins so. They are known by the log
+    /// folder in their environment, since a PID file may be stale and clients share the pipe.
+    pub fn kill(&self, program: &str) {
+        let mark = format!("{LOG_VARIABLE}={}", self.folder.join("log").display());
+        for process in fs::read_dir("/proc").into_iter().flatten().flatten() {
+            let read = |name| {
+                String::from_utf8_lossy(&fs::read(process.path().join(name)).unwrap_or_default())
+                    .into_owned()
+            };
+            let is_named = || {
+                read("cmdline")
+                    .split('\0')
+                    .next()
+                    .and_then(|it| it.rsplit('/').next())
+                    .is_some_and(|it| it.starts_with(program))
+            };
+            if let Some(pid) =
+                process.file_name().to_str().and_then(|it| Pid::from_raw(it.parse().ok()?))
+                && is_named()
+                && read("environ").split('\0').any(|it| it == mark)
+            {
+                _ = kill_process(pid, Signal::KILL);
+            }
+        }
+    }
+
+    /// Once its clients have left: whatever did not heed `quit` goes too.
+    pub fn clear_away(&self) {
+        self.kill("nvidia-cuda-mps-");
         _ = fs::remove_dir_all(&self.folder);
     }
 }

@@ -1,6 +1,6 @@
 //! The files in the MPS root. A supervisor may be of an older release than the agent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind::NotFound;
 use std::path::PathBuf;
@@ -34,6 +34,9 @@ pub struct Status {
     pub problems: BTreeMap<String, String>,
     /// By GPU. It is written before the mode is changed.
     pub earlier_modes: BTreeMap<String, u32>,
+    /// GPUs that their daemon was started without.
+    #[serde(default)]
+    pub left_out: BTreeSet<String>,
 }
 
 pub struct Root(pub PathBuf);
@@ -73,12 +76,14 @@ impl Root {
     }
 
     pub fn supervision(&self) -> Supervision {
-        let Status { mut daemons, problems, earlier_modes } = self.status().unwrap_or_default();
+        let Status { mut daemons, problems, earlier_modes, left_out } =
+            self.status().unwrap_or_default();
         daemons.retain(|resource, _| !problems.contains_key(resource));
         let is_held = |lock: File| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock));
         Supervision {
             is_alive: File::open(self.0.join(LOCK)).is_ok_and(is_held),
             running: daemons,
+            left_out,
             problems,
             claimed: earlier_modes.into_keys().collect(),
         }

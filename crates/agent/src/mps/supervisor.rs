@@ -1,6 +1,6 @@
 //! `gpuslice mps-daemon`: runs the daemons that the agent orders, and undoes what it did.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,9 @@ use crate::programs;
 const POLL: Duration = Duration::from_millis(200);
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 
+/// One slow answer on a busy node must not cost a daemon its life.
+const SILENCES_BEFORE_KILL: u32 = 2;
+
 pub struct Options {
     pub root: PathBuf,
     pub driver_root: PathBuf,
@@ -32,6 +35,8 @@ struct Supervisor {
     modes: ComputeModes,
     shm: Shm,
     status: Status,
+    /// By resource: how many probes in a row have failed.
+    silences: BTreeMap<String, u32>,
 }
 
 /// Runs until a signal asks it to stop.
@@ -46,6 +51,7 @@ pub fn supervise(Options { root, driver_root, machine_root, private_shm }: Optio
             .status()
             .inspect_err(|error| warn!("{error:#}; starting afresh"))
             .unwrap_or_default(),
+        silences: BTreeMap::new(),
         root,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -101,7 +107,7 @@ impl Supervisor {
             if !orders.contains_key(&resource)
                 || self.status.daemons.get(&resource).is_some_and(is_outdated)
             {
-                self.stop(&resource).inspect(Control::remove_folders);
+                self.stop(&resource).inspect(Control::clear_away);
             }
         }
         for (resource, daemon) in orders {
@@ -135,6 +141,11 @@ impl Supervisor {
     fn keep_running(&mut self, resource: &str, daemon: &Daemon) -> Result<()> {
         let control = self.control(resource)?;
         let answer = control.probe();
+        let silences = self.silences.entry(resource.into()).or_default();
+        *silences = if answer.is_ok() { 0 } else { silences.saturating_add(1) };
+        if *silences >= SILENCES_BEFORE_KILL {
+            control.kill(control::PROGRAM);
+        }
         let is_set_up = self.status.daemons.contains_key(resource)
             && !self.status.problems.contains_key(resource);
         match &answer {
@@ -157,6 +168,10 @@ impl Supervisor {
         answering.gpus.keys().next().context("none of its GPUs answers")?;
         self.shm.set_up()?;
         if answer.is_err() {
+            self.status.left_out.retain(|gpu| !daemon.gpus.contains_key(gpu));
+            self.status
+                .left_out
+                .extend(daemon.gpus.keys().filter(|it| !answering.gpus.contains_key(*it)).cloned());
             control.start(&answering)?;
         }
         control.set_limits(&answering)?;

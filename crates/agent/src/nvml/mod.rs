@@ -1,5 +1,6 @@
 //! The one thread that calls NVML, since any call may hang.
 
+mod capability_nodes;
 #[allow(unsafe_code)]
 mod ffi;
 mod instances;
@@ -75,9 +76,11 @@ type Order = (Command, oneshot::Sender<()>);
 pub struct Driver(mpsc::Sender<Order>);
 
 impl Driver {
+    /// With `host_dev`, instances get their device nodes there.
     pub fn spawn(
         machine: Machine,
         driver_root: PathBuf,
+        host_dev: Option<PathBuf>,
         roots: watch::Receiver<Roots>,
         inbox: Inbox,
     ) -> std::io::Result<Self> {
@@ -85,6 +88,7 @@ impl Driver {
         let monitor = Monitor {
             machine,
             driver_root,
+            host_dev,
             roots,
             inbox,
             orders,
@@ -113,6 +117,7 @@ enum Phase {
 
 struct Monitor {
     machine: Machine,
+    host_dev: Option<PathBuf>,
     driver_root: PathBuf,
     roots: watch::Receiver<Roots>,
     inbox: Inbox,
@@ -205,8 +210,11 @@ impl Monitor {
             let roll = Roll::call(nvml, has_imex_channel)
                 .map_err(|error| format!("NVML cannot list the GPUs: {error}"))?;
             let xid_problem = xids.cover(&roll).err();
-            let survey = (last.as_ref() != Some(&roll))
-                .then(|| (roll.survey(nvml, &self.machine).into(), self.machine.epoch()));
+            let survey = (last.as_ref() != Some(&roll)).then(|| roll.survey(nvml, &self.machine));
+            if let Some((survey, dev)) = survey.as_ref().zip(self.host_dev.as_ref()) {
+                capability_nodes::make(&self.machine, dev, &survey.gpus);
+            }
+            let survey = survey.map(|survey| (survey.into(), self.machine.epoch()));
             let partitioned = self.outcome.take();
             self.report(Report::Probed {
                 survey,
@@ -299,9 +307,15 @@ impl ComputeModes {
     pub fn set(&self, uuid: &str, mode: u32) -> Result<(), String> {
         let nvml = open(&self.driver_root, &self.machine)?;
         let Some(device) = nvml.device_with_uuid(uuid) else { return Ok(()) };
-        nvml.set_compute_mode(device, mode).map_err(|error| {
-            format!("cannot set the compute mode of {uuid}: {error}. It needs privilege")
-        })
+        match nvml.set_compute_mode(device, mode) {
+            // In MIG mode it has none to put back.
+            Err(error) if error.code == ffi::code::NOT_SUPPORTED && mode != Self::EXCLUSIVE => {
+                Ok(())
+            }
+            set => set.map_err(|error| {
+                format!("cannot set the compute mode of {uuid}, which needs privilege: {error}")
+            }),
+        }
     }
 }
 

@@ -45,9 +45,10 @@ pub fn carry_out(open: impl Fn() -> Result<Nvml, String>, Job { gpu, change }: &
 fn empty(nvml: &Nvml, device: Device) -> Result<(), Outcome> {
     let (is_on, _) = nvml.mig_mode(device)?;
     let instances = if is_on { nvml.mig_devices(device)? } else { Vec::new() };
-    let mut all = instances.iter().map(|(_, instance)| *instance).chain([device]);
-    if all.any(|it| nvml.processes(it).is_ok_and(|found| !found.is_empty())) {
-        return Err(Outcome::Busy);
+    for user in instances.iter().map(|(_, instance)| *instance).chain((!is_on).then_some(device)) {
+        if !nvml.processes(user)?.is_empty() {
+            return Err(Outcome::Busy);
+        }
     }
     if is_on {
         for (instance, ..) in nvml.gpu_instances(device, &nvml.mig_profiles(device))? {

@@ -50,10 +50,9 @@ impl Register {
         allocation: Option<&Allocation>,
     ) -> Verdict {
         if let Some(tenant) = self.tenants.get(&id.key()) {
-            return Verdict::Prepare(
-                Preparation { folder: id.key(), record: tenant.record.clone(), is_new: true },
-                Vec::new(),
-            );
+            let again =
+                Preparation { folder: id.key(), record: tenant.record.clone(), is_new: true };
+            return Verdict::Prepare(again.into(), Vec::new());
         }
         if node.config.api() != Api::Dra {
             return Verdict::Refuse("this node serves its GPUs through the device plugin".into());
@@ -130,7 +129,8 @@ fn admit(
     for result in allocation.ours() {
         let held = others
             .iter()
-            .filter_map(|it| it.claim.as_deref()).chain([&claim])
+            .filter_map(|it| it.claim.as_deref())
+            .chain([&claim])
             .flat_map(|it| &it.parts);
         let part = admit_part(node, &Vec::from_iter(held), result);
         claim.parts.push(part.map_err(|cause| {

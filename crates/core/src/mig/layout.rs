@@ -1,9 +1,9 @@
 //! What a named layout asks of each GPU, checked against what the GPU can do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpuslice_config::layouts::Layouts;
-use gpuslice_config::{Diagnostic, closest, quote};
+use gpuslice_config::{Config, Diagnostic, Method, MigStrategy, closest, list, quote};
 
 use super::geometry::{Counts, Geometry, Piece};
 use crate::hardware::{Gpu, Mig};
@@ -41,7 +41,7 @@ pub fn changes(
             )
         };
         // One that does not answer is out of service, and must not hold up the others.
-        if gpu.geometry.is_none() && gpu.mig != Mig::Unsupported {
+        if gpu.is_unheard() {
             selects_any = true;
             continue;
         }
@@ -78,6 +78,64 @@ pub fn changes(
         ));
     }
     Ok(changes)
+}
+
+/// Refuses to empty and cut GPUs for instances that the config would then not offer.
+pub fn check_against(
+    config: &Config,
+    name: &str,
+    changes: &BTreeMap<String, Change>,
+    gpus: &[Gpu],
+) -> Result<(), Diagnostic> {
+    let mut kinds = BTreeSet::new();
+    for gpu in
+        gpus.iter().filter(|gpu| gpu.instance.is_none() && !gpu.is_unheard() && !is_display(gpu))
+    {
+        let pieces = match changes.get(&gpu.uuid) {
+            Some(Change::Cut(pieces)) => Some(pieces),
+            Some(Change::TurnOff) => None,
+            _ => gpu
+                .geometry
+                .iter()
+                .filter(|_| gpu.is_in_mig_mode())
+                .find_map(|it| it.pieces.as_ref().ok()),
+        };
+        match gpu
+            .geometry
+            .as_ref()
+            .zip(pieces)
+            .and_then(|(geometry, pieces)| geometry.counts(pieces))
+        {
+            Some(counts) if counts.is_empty() => _ = kinds.insert("no instance".into()),
+            Some(counts) => kinds.extend(counts.into_keys()),
+            None => _ = kinds.insert("whole GPUs".to_owned()),
+        }
+    }
+    let cuts = || {
+        changes
+            .values()
+            .filter_map(|it| if let Change::Cut(pieces) = it { Some(pieces) } else { None })
+    };
+    let (cause, help) = match config.mig_strategy {
+        _ if cuts().next().is_some()
+            && config.rules.iter().any(|rule| rule.method == Method::Mps) =>
+        {
+            ("turns MIG on, and the config shares by MPS".into(), "turn MPS off first")
+        }
+        MigStrategy::None if cuts().any(|pieces| !pieces.is_empty()) => (
+            "makes instances, and `migStrategy: none` offers none".into(),
+            "set it to `single` or `mixed`",
+        ),
+        MigStrategy::Single if kinds.len() > 1 && !changes.is_empty() => {
+            let kinds = list(kinds.iter().map(String::as_str));
+            (
+                format!("gives {kinds}, and `migStrategy: single` needs one profile"),
+                "set it to `mixed`",
+            )
+        }
+        _ => return Ok(()),
+    };
+    Err(Diagnostic::new(None, format!("the MIG layout {} {cause}", quote(name)), help))
 }
 
 fn is_standard(word: &str) -> bool {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gpuslice_config::layouts::{self, Layouts};
-use gpuslice_config::{Diagnostic, Raw, quote};
+use gpuslice_config::{Config, Diagnostic, Raw, quote};
 use serde::Serialize;
 
 use super::layout::{self, Change};
@@ -65,6 +65,8 @@ pub struct Partitioner {
     layouts: Result<Layouts, Diagnostic>,
     name: Option<String>,
     refusal: Option<Diagnostic>,
+    /// The index of a GPU whose layout is not known.
+    unheard: Option<u32>,
     /// By UUID.
     steps: BTreeMap<String, Step>,
     in_flight: Option<Job>,
@@ -78,6 +80,7 @@ impl Partitioner {
             layouts: Ok(Layouts::new()),
             name: None,
             refusal: None,
+            unheard: None,
             steps: BTreeMap::new(),
             in_flight: None,
             announced: None,
@@ -89,11 +92,14 @@ impl Partitioner {
     }
 
     /// With no name, the GPUs stay as they are.
-    pub fn reconsider(&mut self, name: Option<String>, gpus: &[Gpu]) {
+    pub fn reconsider(&mut self, name: Option<String>, config: &Config, gpus: &[Gpu]) {
+        self.unheard = gpus.iter().find(|gpu| gpu.is_unheard()).map(|gpu| gpu.index);
         let changes = match (&name, &self.layouts) {
             (None, _) => Ok(BTreeMap::new()),
             (Some(_), Err(problem)) => Err(problem.clone()),
-            (Some(name), Ok(layouts)) => layout::changes(name, layouts, gpus),
+            (Some(name), Ok(layouts)) => layout::changes(name, layouts, gpus).and_then(|changes| {
+                layout::check_against(config, name, &changes, gpus).map(|()| changes)
+            }),
         };
         (self.name, self.refusal) = (name, changes.as_ref().err().cloned());
         let (mut changes, mut earlier) =
@@ -168,8 +174,12 @@ impl Partitioner {
             Some(_) => format!("GPU {} is in use by a process that holds no slot", step.index),
             None => format!("GPU {} changes once its pods have left", step.index),
         }));
+        let unheard = self.unheard.filter(|_| waits.is_empty());
+        let unheard = unheard.map(|index| {
+            ("MIGLayoutFailed", format!("{subject} failed on GPU {index}: it does not answer"))
+        });
         let (state, (reason, message)) =
-            match (&self.refusal, self.steps.values().find_map(failure)) {
+            match (&self.refusal, self.steps.values().find_map(failure).or(unheard)) {
                 (Some(refusal), _) => {
                     ("failed", ("MIGLayoutRefused", format!("No GPU is changed: {refusal}")))
                 }

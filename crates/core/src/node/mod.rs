@@ -258,7 +258,9 @@ impl Node {
     fn reconsider(&mut self) {
         self.reconsider_layout();
         let changing = self.changing();
-        self.notices.extend(self.config.reconsider(&self.gpus, &changing));
+        let unheard = self.gpus.iter().filter(|gpu| gpu.is_unheard()).map(|gpu| gpu.uuid.clone());
+        self.notices
+            .extend(self.config.reconsider(&self.gpus, &unheard.chain(changing.clone()).collect()));
         let plan = self.config.plan();
         let staying = self.gpus.iter().filter(|gpu| !changing.contains(gpu.card()));
         self.mps.wanted = plan.map(|plan| crate::mps::wanted(plan, staying)).unwrap_or_default();

@@ -52,7 +52,8 @@ impl Node {
 
     pub(super) fn reconsider_layout(&mut self) {
         let Some(partitioner) = &mut self.partitioner else { return };
-        let of_config = || Some(format!("all-{}", self.config.before_hardware().partition_size?.0));
+        let config = self.config.before_hardware();
+        let of_config = || Some(format!("all-{}", config.partition_size.as_ref()?.0));
         // Until the label has been seen, a default could undo what it asks for.
         let name = self.layout_label.clone().and_then(|label| {
             Some(label)
@@ -60,7 +61,7 @@ impl Node {
                 .or(partitioner.settings.default.clone())
                 .or_else(of_config)
         });
-        partitioner.reconsider(name, &self.gpus);
+        partitioner.reconsider(name, &config, &self.gpus);
     }
 
     pub(super) fn changing(&self) -> BTreeSet<String> {
@@ -84,7 +85,7 @@ impl Node {
     /// Must follow [`Self::advance`], and be answered with [`Self::partitioned`].
     pub fn take_partition_job(&mut self, now: Duration) -> Option<Job> {
         self.partitioner.as_ref()?;
-        let is_taken = |gpu: &&Gpu| self.is_in_use(gpu) || self.mps.daemon_of(&gpu.uuid).is_some();
+        let is_taken = |gpu: &&Gpu| self.is_in_use(gpu) || self.mps.is_on(&gpu.uuid);
         let taken =
             BTreeSet::from_iter(self.gpus.iter().filter(is_taken).map(|it| it.card().to_owned()));
         self.partitioner.as_mut()?.take_job(|gpu| !taken.contains(gpu), now)
@@ -145,7 +146,8 @@ impl Node {
             } else if lacks_imex {
                 Some(format!("`imex.required` is set, and there is no {IMEX_NODE}"))
             } else if handover.cdi.is_some()
-                && !self.cdi.names.contains(&cdi_name("gpu", &gpu.uuid))
+                // An earlier spec may name the files of an earlier driver.
+&& (self.cdi.problem.is_some() || !self.cdi.names.contains(&cdi_name("gpu", &gpu.uuid)))
             {
                 let cause = self.cdi.problem.as_deref().unwrap_or(BEING_WRITTEN);
                 Some(format!("it has no CDI spec: {cause}"))

@@ -49,7 +49,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `changing` holds the GPUs that are about to be partitioned.
+    /// `changing` holds the GPUs that are about to be partitioned, or do not answer.
     pub fn new(
         profile: &Profile,
         overrides: &Overrides,

@@ -90,6 +90,8 @@ impl Rig {
             is_running,
         };
         let facts = Pod {
+            claims: Vec::new(),
+            claim_uses: Vec::new(),
             namespace: "team".into(),
             name: pod.into(),
             api_uid: format!("uid-{pod}"),

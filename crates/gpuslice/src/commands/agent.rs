@@ -70,6 +70,9 @@ pub struct Args {
     /// Evict the pods of a GPU that is to be partitioned, rather than wait for them
     #[arg(long)]
     mig_evict: bool,
+    /// Where the host's /dev is mounted, for the nodes of new instances [default: under the driver root, or /dev]
+    #[arg(long, value_name = "DIR")]
+    host_dev_dir: Option<PathBuf>,
     /// Where to write CDI specs
     #[arg(long, default_value = "/var/run/cdi", value_name = "DIR")]
     cdi_dir: PathBuf,
@@ -166,6 +169,7 @@ pub fn run(args: Args) -> Result<()> {
         }),
         layouts_file: args.mig_config_file,
         cdi_dir: args.cdi_dir,
+        host_dev_dir: args.host_dev_dir,
         nvidia_ctk: args.nvidia_ctk,
         idle_without_gpus: args.idle_without_gpus,
         node_name: args.node_name.filter(|name| !name.is_empty()),

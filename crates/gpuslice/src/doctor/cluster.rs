@@ -33,7 +33,7 @@ pub fn of_cluster(agents: &[Reply<Value>], evidence: &Evidence) -> Vec<Finding> 
     findings.extend(agents.iter().flat_map(|agent| wrong_capacity(agent, &evidence.nodes)));
     findings.extend(pods::stuck(evidence));
     findings.extend(pods::without_claims(agents, &evidence.pods));
-findings.extend(pods::without_runtime(agents, &evidence.pods));
+    findings.extend(pods::without_runtime(agents, &evidence.pods));
     findings
 }
 

@@ -148,6 +148,27 @@ async fn a_dead_daemon_or_supervisor_takes_the_slots_until_it_is_back() {
 }
 
 #[tokio::test]
+async fn a_hung_daemon_is_replaced() {
+    let node = under_mps("T4", "").await;
+    let _supervisor = Supervisor::start(&node);
+    node.await_slots(GPU, 4, 4).await;
+    let hung = daemon_pid(&node);
+    kill_process(hung, Signal::STOP).unwrap();
+    node.await_slots(GPU, 4, 0).await;
+    node.await_slots(GPU, 4, 4).await;
+    assert_ne!(daemon_pid(&node), hung);
+}
+
+#[tokio::test]
+async fn a_gpu_that_its_daemon_started_without_is_not_offered() {
+    let node = under_mps("2xT4", "").await;
+    node.simctl("lose 1").unwrap();
+    let _supervisor = Supervisor::start(&node);
+    node.await_slots(GPU, 8, 4).await;
+    node.status_when(|it| it["gpus"][1]["paused"].to_string().contains("did not answer")).await;
+}
+
+#[tokio::test]
 async fn gke_allows_several_mps_slots_only_on_a_node_with_one_gpu() {
     for (gpus, slots, is_allowed) in [("T4", 4, true), ("2xT4", 8, false)] {
         let mut node = Node::without_agent(gpus, "");

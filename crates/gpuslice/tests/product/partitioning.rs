@@ -75,6 +75,38 @@ async fn a_layout_that_one_gpu_cannot_take_changes_none() {
 }
 
 #[tokio::test]
+async fn a_layout_that_the_config_would_not_offer_is_refused() {
+    let node = partitioning("2xH100", &[None, None]).await;
+    let mps = format!("flags: {{migStrategy: single, mpsRoot: {}}}\n", node.path("mps").display())
+        + &sharing(2).replace("timeSlicing", "mps");
+    node.edit("version: v1");
+    node.status_when(|it| it["labels"]["nvidia.com/mig.strategy"].is_null()).await;
+    want(&node, &[Some("1g.10gb: 7"), None]);
+    for (config, words) in [
+        ("version: v1", "offers none"),
+        ("flags: {migStrategy: single}", "needs one profile"),
+        (&mps, "MPS"),
+    ] {
+        node.edit(config);
+        await_reason(&node, "MIGLayoutRefused", words).await;
+    }
+    assert_eq!(node.machine()["mig_changes"], 0);
+}
+
+#[tokio::test]
+async fn a_lost_gpu_keeps_no_other_from_its_layout_or_from_service() {
+    let mut node = partitioning("2xH100", &[None, None]).await;
+    node.await_slots(GPU, 2, 2).await;
+    node.stop(Signal::TERM).await;
+    node.simctl("lose 1").unwrap();
+    node.edit("flags: {migStrategy: single}");
+    want(&node, &[Some("1g.10gb: 7"); 2]);
+    node.start(FLAGS);
+    node.await_slots(GPU, 8, 7).await;
+    await_reason(&node, "MIGLayoutFailed", "GPU 1: it does not answer").await;
+}
+
+#[tokio::test]
 async fn a_crash_halfway_is_resumed_and_a_reboot_brings_back_the_same_instances() {
     let mut node = partitioning("H100", &[None]).await;
     node.await_slots(GPU, 1, 1).await;

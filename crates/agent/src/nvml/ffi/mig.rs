@@ -18,7 +18,7 @@ const SUFFIXES: [&str; 18] = [
     "", "", "", "", "", "", "", "+me", "+me", "", "+gfx", "+gfx", "+gfx", "-me", "-me", "+me.all",
     "+me.all", "+gfx",
 ];
-const COMPUTE_PROFILES: u32 = 8;
+const COMPUTE_PROFILES: u32 = 9;
 const SHARED_ENGINES: u32 = 0;
 
 #[derive(Clone, Copy)]
@@ -186,13 +186,14 @@ impl Nvml {
         )?;
         let profiles = self.compute_profiles(GpuInstance(handle, PhantomData))?;
         for slices in compute {
-            // One slice comes in two sizes, and fewer of the larger fit.
+            // One slice comes in two sizes, and fewer of the larger fit. Of equals, the first is plain.
             let fitting = profiles.iter().filter(|it| {
                 it.sliceCount == *slices
                     && (compute.len() == 1 || it.instanceCount as usize >= compute.len())
             });
             let any = || profiles.iter().find(|it| it.sliceCount == *slices);
-            let Some(profile) = fitting.max_by_key(|it| it.multiprocessorCount).or_else(any) else {
+            let Some(profile) = fitting.rev().max_by_key(|it| it.multiprocessorCount).or_else(any)
+            else {
                 let text = format!("the driver has no compute instance of {slices} slices");
                 return Err(Error { code: code::NOT_SUPPORTED, text });
             };
