@@ -198,6 +198,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_claims_record_of_format_1_opens_whole_under_the_same_name() {
+        let stored = include_str!("../../tests/claim-record-v1.json");
+        let record: Record = from_stored(stored.as_bytes(), RECORD_VERSION, Path::new("")).unwrap();
+        let as_json = |bytes: &[u8]| serde_json::from_slice::<serde_json::Value>(bytes).unwrap();
+        assert_eq!(
+            as_json(&to_stored(&record, RECORD_VERSION).unwrap()),
+            as_json(stored.as_bytes())
+        );
+        assert_eq!(record.claim.unwrap().id.key(), "6182c4dcbf4ff78db12dae4bf0040694");
+    }
+
+    #[test]
     fn format_1_opens_whole_under_the_same_name() {
         const NAME: &str = "a7d254faaf25d42272830c5b06e20555";
         let (stored, state) =

@@ -1,6 +1,3 @@
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
-
 use super::*;
 
 const RENAMED: &str =
@@ -86,66 +83,5 @@ fn sharing_never_goes_off_unannounced() {
         rig.pass(2);
         assert_eq!(rig.free(GPU), ["G0"]);
         assert!(rig.notices().contains_key(reason));
-    }
-}
-
-#[derive(Clone, Debug)]
-enum Step {
-    Edit { replicas: u32, rename: bool },
-    Admit(prop::sample::Index),
-    Finish(prop::sample::Index),
-    Pass(u64),
-}
-
-fn step() -> impl Strategy<Value = Step> {
-    prop_oneof![
-        1 => (1..5u32, any::<bool>()).prop_map(|(replicas, rename)| Step::Edit { replicas, rename }),
-        4 => any::<prop::sample::Index>().prop_map(Step::Admit),
-        2 => any::<prop::sample::Index>().prop_map(Step::Finish),
-        2 => (1..4u64).prop_map(Step::Pass),
-    ]
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
-
-    #[test]
-    fn no_order_of_events_over_commits_or_drops_a_slot_in_use(steps in prop::collection::vec(step(), 0..60)) {
-        let mut rig = Rig::new(2, &sharing(4));
-        let mut limit = 4;
-        let slots = |rig: &Rig, keep: fn(bool) -> bool| -> BTreeSet<Slot> {
-            let lists = rig.node.advertised().into_iter();
-            lists.flat_map(|(name, list)| list.into_iter().filter(|it| keep(it.healthy)).map(move |it| Slot::parse(name, &it.id))).collect()
-        };
-        for step in steps {
-            let healthy = slots(&rig, |healthy| healthy);
-            let free: Vec<_> = healthy.difference(&rig.held).cloned().collect();
-            match &step {
-                Step::Edit { replicas, rename } => {
-                    limit = *replicas as usize;
-                    rig.edit(&RENAMED.replace("true", &rename.to_string()).replace('2', &replicas.to_string()));
-                }
-                Step::Admit(pick) if !free.is_empty() => {
-                    let slot = pick.get(&free);
-                    prop_assert!(rig.allocate(&slot.resource, &[&slot.to_string()]).is_ok());
-                    let together: Vec<_> = rig.held.iter().filter(|it| it.gpu == slot.gpu).collect();
-                    prop_assert!(together.len() <= limit);
-                    prop_assert!(together.iter().all(|it| it.resource == slot.resource && it.replica.is_some() == (limit > 1)));
-                }
-                Step::Finish(pick) if !rig.held.is_empty() => {
-                    let held: Vec<_> = rig.held.iter().cloned().collect();
-                    rig.held.remove(pick.get(&held));
-                }
-                Step::Pass(seconds) => rig.pass(*seconds),
-                _ => {}
-            }
-            let listed = slots(&rig, |_| true);
-            prop_assert!(rig.held.is_subset(&listed));
-            prop_assert!(matches!(step, Step::Pass(_)) || healthy.is_subset(&listed));
-        }
-        rig.held.clear();
-        rig.pass(6);
-        prop_assert_eq!(slots(&rig, |healthy| healthy).len(), 2 * limit);
-        prop_assert!(slots(&rig, |healthy| !healthy).is_empty());
     }
 }

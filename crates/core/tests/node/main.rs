@@ -1,8 +1,12 @@
 //! The node's decisions, driven through its public face with a made-up clock.
 
+#![cfg(test)]
+
 mod changes;
+mod claims;
 mod faults;
 mod grants;
+mod model;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

@@ -222,6 +222,23 @@ fn gkes_file_gives_a_plan_and_on_request_its_labels() {
 }
 
 #[test]
+fn under_dra_the_plan_shows_devices_and_what_a_claim_gets() {
+    let config = sharing(3) + "flags: {migStrategy: single}";
+    let plan = with_config(&config, "H100 --mig-config all-3g.40gb --api dra", answer);
+    assert_eq!(
+        (&plan["resources"], &plan["warnings"]),
+        (&json!({"gpu.gpuslice.io": 6}), &json!([]))
+    );
+    let attributes = &plan["devices"][1]["attributes"];
+    assert_eq!(
+        ["type", "profile", "architecture"].map(|it| &attributes[it]["string"]),
+        ["mig", "3g.40gb", "Hopper"]
+    );
+    let table = with_config(&sharing(4), "T4 --api dra", outcome).unwrap();
+    assert!(table.contains("gpu-0   4      14848Mi  3712Mi"), "{table}");
+}
+
+#[test]
 fn the_schema_closes_every_mapping() {
     let schema: Value = serde_json::from_str(&outcome(&mut gpuslice("schema")).unwrap()).unwrap();
     let rule = schema
