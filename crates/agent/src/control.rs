@@ -65,12 +65,12 @@ fn clear_stored_fault(state_dir: &Path, gpu: &str) -> Result<String> {
 /// The caller must own the state folder, since an earlier socket is replaced.
 pub(crate) fn serve(state_dir: &Path, driver: Driver, inbox: Inbox) -> io::Result<()> {
     let listener = line_protocol::bind(&state_dir.join(SOCKET), 0o600)?;
-    tokio::spawn(async move {
-        loop {
-            let stream = line_protocol::accept(&listener).await;
-            tokio::spawn(converse(stream, driver.clone(), inbox.clone()));
-        }
-    });
+    let converse = move |stream| converse(stream, driver.clone(), inbox.clone());
+    tokio::spawn(crate::crowd::serve(
+        move |task| listener.poll_accept(task),
+        2 * DRIVER_PATIENCE,
+        converse,
+    ));
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::extract::State;
@@ -12,12 +13,19 @@ use axum::{Json, Router};
 use gpuslice_core::labels::Labels;
 use gpuslice_core::status::Status;
 use gpuslice_core::usage::report::Usage;
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
 use serde::Serialize;
 use tokio::net::TcpListener;
 use tracing::info;
 
 use crate::inbox::{Inbox, Input};
 use crate::metrics::calls::CallTimes;
+
+/// For a connection, which serves one request.
+const PATIENCE: Duration = Duration::from_secs(15);
+const LONGEST_REQUEST: usize = 16 << 10;
 
 /// The addresses to try, in order.
 #[derive(Clone, Debug)]
@@ -73,7 +81,15 @@ pub async fn serve(listen: &Listen, with_dcgm_names: bool, inbox: Inbox) -> Resu
         .route("/v1/usage", get(async |inbox| usage(inbox).await.map(Json)))
         .route("/readyz", get(readiness))
         .route("/v1/status", get(async |inbox| overview(inbox).await.map(Json)));
-    tokio::spawn(axum::serve(listener, routes.with_state(inbox)).into_future());
+    let service = TowerToHyperService::new(routes.with_state(inbox));
+    let converse = move |stream| {
+        let mut server = http1::Builder::new();
+        server
+            .keep_alive(false)
+            .max_buf_size(LONGEST_REQUEST)
+            .serve_connection(TokioIo::new(stream), service.clone())
+    };
+    tokio::spawn(crate::crowd::serve(move |task| listener.poll_accept(task), PATIENCE, converse));
     Ok(())
 }
 

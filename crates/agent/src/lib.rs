@@ -7,6 +7,7 @@ mod cdi;
 mod cluster;
 mod config_watch;
 pub mod control;
+mod crowd;
 mod dra;
 mod driver_state;
 mod event_loop;
@@ -29,6 +30,7 @@ pub mod runs;
 mod socket;
 mod startup;
 mod state_folder;
+mod succession;
 mod tenants;
 mod time_slices;
 mod turns;
@@ -73,6 +75,10 @@ pub struct Options {
     /// The folder that holds `sys`, `proc` and `dev`.
     pub machine_root: PathBuf,
     pub idle_without_gpus: bool,
+    /// Wait for an agent that has the state folder, rather than fail.
+    pub takes_over: bool,
+    /// Marks the Node, so that this installation's labels can be found again.
+    pub owner: Option<String>,
     pub node_name: Option<String>,
     /// The node label that names the profile.
     pub profile_label: String,

@@ -35,15 +35,6 @@ pub fn bind(socket: &Path, mode: u32) -> io::Result<UnixListener> {
     fs::set_permissions(socket, Permissions::from_mode(mode)).map(|()| listener)
 }
 
-pub async fn accept(listener: &UnixListener) -> UnixStream {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => return stream,
-            Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
-        }
-    }
-}
-
 pub async fn read_request<T: DeserializeOwned>(stream: &mut UnixStream) -> Result<T, String> {
     let mut line = Vec::new();
     _ = BufReader::new(stream.take(LONGEST_REQUEST)).read_until(b'\n', &mut line).await;

@@ -1,7 +1,6 @@
 //! `gpuslice run` asking a standalone agent for slots, as one line of JSON each way. Any user may
 //! connect, so whatever a client does costs the agent a bounded amount.
 
-use std::collections::VecDeque;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -11,15 +10,14 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use gpuslice_core::tenancy::terms::Priority;
 use serde::{Deserialize, Serialize};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::sync::mpsc;
-use tokio::task::JoinHandle;
 
 use crate::inbox::{Inbox, Input};
 use crate::line_protocol::{self, read_request};
 
 pub(crate) const SOCKET: &str = "run.sock";
-const MOST_CLIENTS: usize = 128;
+const MOST_QUEUED: usize = 128;
 const STARTUP_POLL: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -56,8 +54,15 @@ pub(crate) fn serve(state_dir: &Path, inbox: Inbox) -> io::Result<()> {
     let listener = line_protocol::bind(&state_dir.join(SOCKET), 0o666)?;
     let mode = fs::metadata(state_dir)?.permissions().mode();
     fs::set_permissions(state_dir, Permissions::from_mode(mode | 0o011))?;
-    let (queue, mut queued) = mpsc::channel::<(UnixStream, Result<Request, String>)>(MOST_CLIENTS);
-    tokio::spawn(accept(listener, queue));
+    let (queue, mut queued) = mpsc::channel::<(UnixStream, Result<Request, String>)>(MOST_QUEUED);
+    let hear = move |mut stream| {
+        let queue = queue.clone();
+        async move {
+            let request = read_request(&mut stream).await;
+            _ = queue.send((stream, request)).await;
+        }
+    };
+    tokio::spawn(crate::crowd::serve(move |task| listener.poll_accept(task), PATIENCE, hear));
     tokio::spawn(async move {
         while let Some((stream, request)) = queued.recv().await {
             let answer = carry_out(&stream, request, &inbox).await;
@@ -66,26 +71,6 @@ pub(crate) fn serve(state_dir: &Path, inbox: Inbox) -> io::Result<()> {
         }
     });
     Ok(())
-}
-
-async fn accept(
-    listener: UnixListener,
-    queue: mpsc::Sender<(UnixStream, Result<Request, String>)>,
-) {
-    let mut waiting = VecDeque::<JoinHandle<_>>::new();
-    loop {
-        let (mut stream, queue) = (line_protocol::accept(&listener).await, queue.clone());
-        waiting.retain(|client| !client.is_finished());
-        // A real client speaks at once, so it is the oldest that gives way.
-        if waiting.len() >= MOST_CLIENTS {
-            waiting.pop_front().inspect(|client| client.abort());
-        }
-        waiting.push_back(tokio::spawn(async move {
-            let request = read_request(&mut stream).await;
-            _ = queue.send((stream, request)).await;
-        }));
-        tokio::task::yield_now().await;
-    }
 }
 
 async fn carry_out(stream: &UnixStream, request: Result<Request, String>, inbox: &Inbox) -> Answer {

@@ -27,7 +27,7 @@ use crate::nvml::{Command, Driver};
 use crate::plugin::Plugins;
 use crate::tenants::{Folders, Warden};
 use crate::time_slices::TimeSlices;
-use crate::{Options, config_watch, control, http, kubelet_records, programs, runs};
+use crate::{Options, config_watch, control, http, kubelet_records, programs, runs, succession};
 
 /// Only a node's first agent waits; later ones remember the label.
 const PROFILE_LABEL_PATIENCE: Duration = Duration::from_secs(3);
@@ -37,7 +37,7 @@ pub async fn run(options: Options) -> Result<()> {
     // Read before signals are caught, so that one can end a read that never returns.
     let config = options.config_file.map(|path| (Raw::read(&path), path));
     let layouts = options.layouts_file.map(|path| (Raw::read(&path), path));
-    let (inbox, inputs) = Inbox::new();
+    let (inbox, mut inputs) = Inbox::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::quit()] {
         let (mut signals, inbox) = (signal(kind)?, inbox.clone());
         tokio::spawn(async move { signals.recv().await.inspect(|()| inbox.send(Input::Stop)) });
@@ -45,8 +45,18 @@ pub async fn run(options: Options) -> Result<()> {
     let mut hangups = signal(SignalKind::hangup())?;
     info!(version = env!("CARGO_PKG_VERSION"), "starting");
 
+    let serve_http = || http::serve(&options.listen, options.dcgm_metrics, inbox.clone());
+    if options.takes_over {
+        serve_http().await?;
+        if !succession::stand_by(&options.state_dir, options.node_name.as_ref(), &mut inputs).await
+        {
+            return Ok(());
+        }
+    }
     let (keeper, mut remembered) = Keeper::start(&options.state_dir, &inbox)?;
-    http::serve(&options.listen, options.dcgm_metrics, inbox.clone()).await?;
+    if !options.takes_over {
+        serve_http().await?;
+    }
     let folders = Folders::new(&options.state_dir, options.shim, options.standalone);
     // Pods' folders and commands' are each left alone by the other kind of agent.
     let records =
@@ -180,6 +190,7 @@ pub async fn run(options: Options) -> Result<()> {
     let mut agent = Agent {
         node,
         node_name: options.node_name,
+        owner: options.owner,
         machine,
         idle_without_gpus: options.idle_without_gpus,
         driver: DriverState::Starting,
@@ -204,6 +215,7 @@ pub async fn run(options: Options) -> Result<()> {
         keeper,
         awaited: Awaited {
             holders: true,
+            by_systemd: true,
             profile_label_until: needs_label.then_some(PROFILE_LABEL_PATIENCE),
         },
         labels: Default::default(),

@@ -14,6 +14,13 @@ pub type Labels = BTreeMap<String, String>;
 pub type LabelChanges = BTreeMap<String, Option<String>>;
 
 pub const TIMESTAMP: &str = "nvidia.com/gfd.timestamp";
+/// Says which installation has labelled a Node.
+pub const OWNER_LABEL: &str = "gpuslice.io/labelled-by";
+pub const GKE_LABELS: [&str; 3] = [
+    "cloud.google.com/gke-gpu-sharing-strategy",
+    "cloud.google.com/gke-max-shared-clients-per-gpu",
+    "cloud.google.com/gke-gpu-partition-size",
+];
 const LONGEST_VALUE: usize = 63;
 const PCI_VGA: u32 = 0x0300;
 const PCI_3D: u32 = 0x0302;
@@ -118,13 +125,12 @@ pub fn of_gke(plan: &Plan, gpus: &[Gpu]) -> LabelChanges {
     let mut profiles = offered.iter().map(|gpu| Some(&gpu.instance.as_ref()?.profile));
     let size = profiles.next().flatten().filter(|first| profiles.all(|it| it == Some(first)));
     let name = |method| if method == Method::Mps { "mps" } else { "time-sharing" };
-    [
-        ("gpu-sharing-strategy", shared.map(|(method, _)| name(method).into())),
-        ("max-shared-clients-per-gpu", shared.map(|(_, clients)| clients.to_string())),
-        ("gpu-partition-size", size.map(|size| size.replace('+', "."))),
-    ]
-    .map(|(key, value)| (format!("cloud.google.com/gke-{key}"), value))
-    .into()
+    let values = [
+        shared.map(|(method, _)| name(method).into()),
+        shared.map(|(_, clients)| clients.to_string()),
+        size.map(|size| size.replace('+', ".")),
+    ];
+    GKE_LABELS.map(String::from).into_iter().zip(values).collect()
 }
 
 /// The labels that only the machine itself can give.

@@ -46,6 +46,8 @@ enum Command {
     ClearFault(clear_fault::Args),
     /// Make the agent let go of the driver, so that a GPU can be reset, or take it up again
     Driver(driver::Args),
+    /// Remove the labels that agents have put on Nodes, after they are gone
+    Unlabel(commands::unlabel::Args),
     /// Show the agent at work on a simulated node; needs no root, GPU or cluster
     Demo(demo::Args),
     /// Run a command on a simulated machine with GPUs
@@ -80,6 +82,7 @@ fn main() -> ExitCode {
         Command::Schema => schema::run().map(succeeded),
         Command::ClearFault(args) => clear_fault::run(args).map(succeeded),
         Command::Driver(args) => driver::run(args).map(succeeded),
+        Command::Unlabel(args) => commands::unlabel::run(args).map(succeeded),
         Command::Demo(args) => demo::run(args).map(succeeded),
         Command::Sim(args) => sim::run(args),
         Command::Simctl(args) => simctl::run(args).map(succeeded),

@@ -8,6 +8,12 @@
 {{- .Values.fullnameOverride | default $joined | trunc 63 | trimSuffix "-" }}
 {{- end }}
 
+{{/* A label's value that no other release has. */}}
+{{- define "gpuslice.owner" -}}
+{{- $whole := print .Release.Namespace "." .Release.Name }}
+{{- gt (len $whole) 63 | ternary (sha1sum $whole) $whole }}
+{{- end }}
+
 {{- define "gpuslice.selector" -}}
 app.kubernetes.io/name: {{ include "gpuslice.name" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

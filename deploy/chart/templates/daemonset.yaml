@@ -55,7 +55,7 @@ spec:
   selector:
     matchLabels:
       {{- include "gpuslice.selector" . | nindent 6 }}
-  updateStrategy: {{ toJson $values.updateStrategy }}
+  updateStrategy: {{ eq (toString $values.updateStrategy.type) "OnDelete" | ternary (dict "type" "OnDelete") $values.updateStrategy | toJson }}
   template:
     metadata:
       labels:
@@ -78,6 +78,8 @@ spec:
           args:
             - --listen={{ $values.port }}
             - --idle-without-gpus
+            - --take-over
+            - --owner={{ include "gpuslice.owner" . }}
             {{- if ne $values.stateDir "/var/lib/gpuslice" }}
             - {{ print "--host-state-dir=" $values.stateDir | quote }}
             {{- end }}

@@ -150,6 +150,30 @@ pub fn kill_process(pid: &str) {
     rustix::process::kill_process(pid, rustix::process::Signal::KILL).unwrap();
 }
 
+/// Keeps one of those down until it is dropped.
+pub struct Outage(&'static str);
+
+impl Outage {
+    pub fn of(program: &'static str) -> Self {
+        std::fs::write(work().join(format!("{program}.hold")), "").unwrap();
+        kill(program);
+        Self(program)
+    }
+}
+
+impl Drop for Outage {
+    fn drop(&mut self) {
+        _ = std::fs::remove_file(work().join(format!("{}.hold", self.0)));
+    }
+}
+
+/// What the chart's agents have asked of the API server, as its audit log has it.
+pub fn requests() -> Vec<Value> {
+    let log = std::fs::read_to_string(work().join("audit.log")).unwrap();
+    let events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    events.filter(|event| event["stage"] == "RequestReceived").collect()
+}
+
 pub fn await_api_server() {
     eventually(true, || attempt("kubectl get --raw=/readyz", "").is_ok());
 }
@@ -177,7 +201,7 @@ impl Release {
         Self::install(&format!("simulator.enabled=true,simulator.gpus={gpus},{values}"))
     }
 
-    fn pod(&self) -> Value {
+    pub fn pod(&self) -> Value {
         get("pods -n kube-system -l app.kubernetes.io/name=gpuslice")["items"][0].take()
     }
 
@@ -188,7 +212,15 @@ impl Release {
     /// Waits for the new agent.
     pub fn upgrade(&self, values: &str) {
         run(&format!("helm upgrade gpuslice {CHART} -n kube-system --reuse-values --set {values}"));
+        self.await_rollout();
+    }
+
+    pub fn await_rollout(&self) {
         run("kubectl rollout status -n kube-system daemonset/gpuslice --timeout=120s");
+        eventually(1, || {
+            run("kubectl get pods -n kube-system -l gpuslice.io/agent -o name").lines().count()
+        });
+        eventually(true, || self.status()["driver"] == "watching");
     }
 
     pub fn restarts(&self) -> Value {
@@ -255,7 +287,7 @@ impl Drop for Release {
             "kubectl delete pods --all",
             "kubectl delete resourceclaimtemplates,resourceclaims --all",
             "kubectl delete daemonset --all -n kube-system --cascade=foreground",
-            "helm uninstall gpuslice -n kube-system",
+            "helm uninstall gpuslice -n kube-system --no-hooks",
             // Neither of those always waits, and the next test must not meet this agent.
             "kubectl delete pods -n kube-system --all",
             "kubectl delete configmap time-slicing -n kube-system",

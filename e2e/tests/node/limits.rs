@@ -9,7 +9,7 @@ pub fn machine() -> String {
     work().join("state/simulator").display().to_string()
 }
 
-fn limiting(gpus: &str, settings: &str, values: &str) -> Release {
+pub fn limiting(gpus: &str, settings: &str, values: &str) -> Release {
     set_profiles(json!({"default": format!("{}gpuslice: {{{settings}}}", sharing(4))}));
     let values = format!("config.name=time-slicing,simulator.hostDir={},{values}", machine());
     let release = Release::simulating(gpus, &values);

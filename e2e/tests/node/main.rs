@@ -4,8 +4,11 @@
 mod cluster;
 mod doctor;
 mod dra;
+mod faults;
 mod limits;
 mod methods;
 mod monitoring;
+mod reach;
+mod reboots;
 mod sharing;
 mod usage;

@@ -9,7 +9,7 @@ fn choose_layout(name: &str) {
     run(&format!("kubectl label --overwrite node {NODE} nvidia.com/mig.config={name}"));
 }
 
-fn start_cuda_pod(name: &str) {
+pub fn start_cuda_pod(name: &str) {
     let mut container = workload("main", 1, &[]);
     container["stdin"] = json!(true);
     start(name, json!({}), &[], container);

@@ -81,7 +81,8 @@ fn every_kind_of_container_gets_exactly_its_own_memory() {
 }
 
 #[test]
-fn ten_minutes_of_gpu_time_match_the_simulators_record() {
+fn ten_minutes_of_gpu_time_match_the_simulators_record_and_need_no_write() {
+    let before = requests().len();
     let release = Release::simulating("T4", "replicas=4");
     eventually((4, 4), || slots(GPU));
     let loads = [("training", 90), ("inference", 40), ("light", 10), ("notebook", 0)];
@@ -90,7 +91,7 @@ fn ten_minutes_of_gpu_time_match_the_simulators_record() {
         loads.map(|(pod, busy)| release.put_on_gpu(pod, "main", 0, &format!("100 --busy {busy}")));
     let record = || serde_json::from_str::<Value>(&release.exec("simctl record")).unwrap();
     let now = || record()["unix_seconds"].as_f64().unwrap();
-    let (began, mut metered) = (now(), [0.0; 4]);
+    let (began, mut metered, started) = (now(), [0.0; 4], requests().len());
     for minute in 1..=10 {
         eventually(true, || now() >= began + 60.0 * f64::from(minute));
         let tenants = users("tenants", "");
@@ -110,4 +111,22 @@ fn ten_minutes_of_gpu_time_match_the_simulators_record() {
         assert!(points < 5.0 && metered >= really / 2.0);
     }
     assert_eq!(metered[3], 0.0);
+
+    let all = requests();
+    for (period, requests) in
+        [("to start", &all[before..started]), ("in ten minutes", &all[started..])]
+    {
+        let mut counts = std::collections::BTreeMap::<_, u32>::new();
+        for request in requests {
+            let [verb, resource, address] = ["/verb", "/objectRef/resource", "/requestURI"]
+                .map(|it| request.pointer(it).unwrap().as_str().unwrap());
+            assert!(
+                verb == "create" || address.contains(NODE),
+                "{address} is not about this node alone"
+            );
+            *counts.entry(format!("{verb} {resource}")).or_default() += 1;
+        }
+        println!("requests {period}: {counts:?}");
+    }
+    assert!(all[started..].iter().all(|request| request["verb"] == "watch"));
 }

@@ -32,7 +32,7 @@ impl Agent {
         &mut self,
         Preparing { claim, allocation, has_spec, may_wait, reply }: Preparing,
     ) -> bool {
-        let is_set_up = self.node.config().plan().is_some() && self.node.lacks_nothing_for_claims();
+        let is_set_up = self.node.config().plan().is_some() && self.node.is_settled();
         let lacks_pod =
             allocation.is_some() && self.meter.directory.uses_of(&claim).next().is_none();
         if may_wait && (!is_set_up || lacks_pod) {

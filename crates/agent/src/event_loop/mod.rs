@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use gpuslice_core::health::Probe;
 use gpuslice_core::holders::Observation;
-use gpuslice_core::labels::Labels;
+use gpuslice_core::labels::{Labels, OWNER_LABEL};
 use gpuslice_core::node::Node;
 use gpuslice_core::notice::Notice;
 use gpuslice_core::placement;
@@ -38,12 +38,15 @@ const TICK: Duration = Duration::from_secs(1);
 /// What the first offer waits for, so that it is not one that has to be taken back.
 pub struct Awaited {
     pub holders: bool,
+    /// The other way round: systemd holds the kubelet back until the first offer.
+    pub by_systemd: bool,
     pub profile_label_until: Option<Duration>,
 }
 
 pub struct Agent {
     pub node: Node,
     pub node_name: Option<String>,
+    pub owner: Option<String>,
     pub machine: Machine,
     pub idle_without_gpus: bool,
     pub driver: DriverState,
@@ -286,6 +289,12 @@ impl Agent {
             );
         }
         self.node.take_notices().into_iter().for_each(|notice| self.announce(notice));
+        if self.driver != DriverState::Starting
+            && self.node.is_settled()
+            && std::mem::take(&mut self.awaited.by_systemd)
+        {
+            crate::succession::tell_systemd();
+        }
         self.publish_labels();
         self.cluster.iter().for_each(|cluster| cluster.offer(self.node.catalog()));
     }
@@ -294,8 +303,12 @@ impl Agent {
         let settings = self.node.config().labelled().map(|plan| plan.config.labelling.clone());
         let settings = settings.unwrap_or_default();
         let machine_type = self.machine.machine_type(settings.machine_type_file.as_deref());
-        let (labels, optional) =
+        let (labels, mut optional) =
             (self.node.labels(machine_type.as_deref()), self.node.optional_labels());
+        let has_gpus = !self.node.gpus().is_empty();
+        optional.extend(
+            self.owner.clone().filter(|_| has_gpus).map(|it| (OWNER_LABEL.into(), Some(it))),
+        );
         self.labels = labels.clone().unwrap_or_default();
         self.labels
             .extend(optional.clone().into_iter().filter_map(|(key, value)| Some((key, value?))));

@@ -137,6 +137,10 @@ impl Partitioner {
         self.in_flight.clone()
     }
 
+    pub fn is_at_work(&self) -> bool {
+        self.in_flight.is_some()
+    }
+
     /// A new survey comes with it, which ends the step if it has worked.
     pub fn finished(&mut self, outcome: Outcome, now: Duration) {
         let Some(job) = self.in_flight.take() else { return };

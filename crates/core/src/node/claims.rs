@@ -24,11 +24,6 @@ impl Node {
         std::mem::replace(&mut self.dra.claims, claims) != self.dra.claims
     }
 
-    /// False while a device waits for something that only takes a moment, as after a reboot.
-    pub fn lacks_nothing_for_claims(&self) -> bool {
-        !self.pauses.values().any(|reason| reason.ends_with(super::pauses::BEING_WRITTEN))
-    }
-
     pub fn rival_seen(&mut self, rival: Option<String>) {
         self.dra.rival = rival;
     }

@@ -14,7 +14,7 @@ use crate::notice::{Notice, PodRef};
 use crate::usage::directory::Directory;
 
 const BETWEEN_EVICTIONS: Duration = Duration::from_secs(60);
-pub(super) const BEING_WRITTEN: &str = "it is being written";
+const BEING_WRITTEN: &str = "it is being written";
 const PARTITIONING: &str = "it is to be partitioned anew";
 
 /// The agent's CDI specs, as they are on disk.
@@ -121,6 +121,12 @@ impl Node {
             }
         }
         evictions
+    }
+
+    /// False while a device waits for a CDI spec or a layout that is being made, as after a reboot.
+    pub fn is_settled(&self) -> bool {
+        !self.pauses.values().any(|reason| reason.ends_with(BEING_WRITTEN))
+            && !self.partitioner.as_ref().is_some_and(Partitioner::is_at_work)
     }
 
     pub fn mps_orders(&self) -> &Daemons {

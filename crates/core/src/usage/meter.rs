@@ -16,6 +16,8 @@ use crate::notice::Notice;
 const GRACE: Duration = Duration::from_secs(3);
 /// An account outlives its series, so that a counter which comes back has not gone down.
 const KEPT_FOR: Duration = Duration::from_secs(600);
+/// Of those, on each device, so that a node with brief pods takes no more memory than any other.
+const MOST_DEPARTED: usize = 64;
 /// Samples come more often than once a second.
 const FRESH_FOR: Duration = Duration::from_secs(5);
 
@@ -249,6 +251,16 @@ impl GpuMeter {
         let was_watching = is_fresh(self.timed_at, now);
         for accounts in [&mut self.tenants, &mut self.strays] {
             accounts.retain(|_, account| now < account.seen_at + KEPT_FOR);
+            let mut departed: Vec<_> = accounts
+                .values()
+                .map(|it| it.seen_at)
+                .filter(|at| Some(*at) < self.sampled_at)
+                .collect();
+            if departed.len() > MOST_DEPARTED {
+                let (_, &mut cutoff, _) =
+                    departed.select_nth_unstable_by_key(MOST_DEPARTED, |at| std::cmp::Reverse(*at));
+                accounts.retain(|_, account| account.seen_at > cutoff);
+            }
             accounts.values_mut().for_each(Account::begin_sample);
         }
         if self.tenants.values().any(|account| !account.waited_behind.is_empty()) {

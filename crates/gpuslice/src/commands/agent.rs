@@ -52,6 +52,12 @@ pub struct Args {
     /// On a node with no driver and no NVIDIA GPU, stay ready and do nothing
     #[arg(long)]
     idle_without_gpus: bool,
+    /// If another agent has the state folder, be ready and wait for it to end, rather than fail
+    #[arg(long)]
+    take_over: bool,
+    /// Mark the Node with this label value, by which `gpuslice unlabel` finds it
+    #[arg(long, value_name = "NAME")]
+    owner: Option<String>,
     /// Post an Event on a pod whose container has run no GPU work for this long; 0 for never
     #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = humantime::parse_duration)]
     idle_after: Duration,
@@ -172,6 +178,8 @@ pub fn run(args: Args) -> Result<()> {
         host_dev_dir: args.host_dev_dir,
         nvidia_ctk: args.nvidia_ctk,
         idle_without_gpus: args.idle_without_gpus,
+        takes_over: args.take_over,
+        owner: args.owner,
         node_name: args.node_name.filter(|name| !name.is_empty()),
         profile_label: args.node_label,
         idle_after: Some(args.idle_after).filter(|limit| !limit.is_zero()),

@@ -12,6 +12,7 @@ pub mod schema;
 pub mod sim;
 pub mod simctl;
 pub mod top;
+pub mod unlabel;
 pub mod workload;
 
 use std::os::unix::process::CommandExt;

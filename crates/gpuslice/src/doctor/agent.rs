@@ -16,7 +16,7 @@ pub fn of_status(status: &Value) -> Vec<Finding> {
             "Check the address and port.",
         )];
     }
-    if text(status, "/driver") == "no_gpus" {
+    if matches!(text(status, "/driver"), "no_gpus" | "standby") {
         return Vec::new();
     }
     let mut findings = of_config(status);

@@ -1,6 +1,7 @@
 //! The built binary, as users run it: on the simulator, against the kubelet stand-in.
 #![cfg(test)]
 
+mod clients;
 mod config_changes;
 mod doctor;
 mod handover;

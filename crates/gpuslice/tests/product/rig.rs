@@ -115,6 +115,10 @@ impl Node {
         self.spawn(&mut self.agent_command(flags));
     }
 
+    pub fn pid(&self) -> u32 {
+        self.agent.as_ref().unwrap().0.id()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.agent.as_ref().unwrap().0), signal).unwrap();
     }

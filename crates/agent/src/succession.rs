@@ -1,0 +1,70 @@
+//! Leaves no gap between one agent and the next, or between the agent and a kubelet that starts.
+
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::Path;
+use std::time::Duration;
+
+use gpuslice_core::node::Node;
+use gpuslice_core::status::Status;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tracing::{info, warn};
+
+use crate::http::Overview;
+use crate::inbox::Input;
+use crate::state_folder::{OpenError, StateFolder};
+
+const POLL: Duration = Duration::from_millis(5);
+
+/// Waits for the agent that has the state folder to end, and is ready meanwhile, since that is what
+/// lets a DaemonSet end it. Returns false if told to stop first.
+pub async fn stand_by(
+    state_dir: &Path,
+    node: Option<&String>,
+    inputs: &mut UnboundedReceiver<Input>,
+) -> bool {
+    let is_taken = || matches!(StateFolder::open(state_dir), Err(OpenError::InUse(_)));
+    if is_taken() {
+        info!("standing by for the earlier agent to end");
+    }
+    let nothing =
+        Node::new(Default::default(), Default::default(), Default::default(), Default::default());
+    while is_taken() {
+        match tokio::time::timeout(POLL, inputs.recv()).await {
+            Ok(None | Some(Input::Stop)) => return false,
+            Ok(Some(Input::Overview(reply))) => {
+                _ = reply.send(Overview {
+                    version: env!("CARGO_PKG_VERSION"),
+                    node: node.cloned(),
+                    ready: true,
+                    problems: Vec::new(),
+                    driver: "standby",
+                    status: Status::of(&nothing),
+                    labels: Default::default(),
+                    refused_claims: Default::default(),
+                    host_pids: true,
+                    idle_after_seconds: None,
+                    calls: Default::default(),
+                });
+            }
+            Ok(Some(Input::Usage(reply))) => _ = reply.send(Default::default()),
+            Ok(Some(_)) | Err(_) => {}
+        }
+    }
+    true
+}
+
+/// Tells systemd that units which wait for this one may start.
+pub fn tell_systemd() {
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return };
+    let address = match socket.as_bytes().strip_prefix(b"@") {
+        Some(name) => SocketAddr::from_abstract_name(name),
+        None => SocketAddr::from_pathname(&socket),
+    };
+    if let Err(error) =
+        address.and_then(|it| UnixDatagram::unbound()?.send_to_addr(b"READY=1", &it))
+    {
+        warn!(%error, "cannot tell systemd that the agent is ready");
+    }
+}

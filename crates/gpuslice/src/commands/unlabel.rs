@@ -1,0 +1,67 @@
+use anyhow::{Context, Result, ensure};
+use gpuslice_core::labels::{GKE_LABELS, OWNER_LABEL, is_ours};
+use gpuslice_core::mig::partitioner::STATE_LABEL;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{ListParams, PartialObjectMeta, Patch};
+use kube::{Api, Client, ResourceExt};
+use serde_json::{Value, json};
+
+use crate::terminal::say;
+
+const NODES_AT_ONCE: u32 = 50;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The agents' --owner
+    owner: String,
+    /// Also remove GKE's selector labels
+    #[arg(long)]
+    gke_labels: bool,
+    /// Also remove nvidia.com/mig.config.state
+    #[arg(long)]
+    partition: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let is_plain = |it: u8| it.is_ascii_alphanumeric() || b"-_.".contains(&it);
+    ensure!(
+        args.owner.bytes().all(is_plain),
+        "an owner is a label's value: letters, digits, `-`, `_` and `.`"
+    );
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let count = runtime.block_on(unlabel(&args))?;
+    Ok(say(&format!("Removed the labels of {count} Nodes"))?)
+}
+
+async fn unlabel(Args { owner, gke_labels, partition }: &Args) -> Result<usize> {
+    let nodes = Api::<PartialObjectMeta<Node>>::all(
+        Client::try_default().await.context("cannot reach a cluster")?,
+    );
+    let is_written = |key: &&String| {
+        is_ours(key)
+            || *key == OWNER_LABEL
+            || (*partition && *key == STATE_LABEL)
+            || (*gke_labels && GKE_LABELS.contains(&key.as_str()))
+    };
+    let (mut page, mut count) =
+        (ListParams::default().labels(&format!("{OWNER_LABEL}={owner}")).limit(NODES_AT_ONCE), 0);
+    loop {
+        let found = nodes.list(&page).await.context("cannot list the Nodes")?;
+        let patches = found.items.iter().map(async |node| {
+            let labels = Value::from_iter(
+                node.labels().keys().filter(is_written).map(|key| (key.clone(), Value::Null)),
+            );
+            let (name, patch) =
+                (node.name_any(), Patch::Merge(json!({"metadata": {"labels": labels}})));
+            nodes
+                .patch(&name, &Default::default(), &patch)
+                .await
+                .with_context(|| format!("cannot change the Node {name}"))
+        });
+        count += futures_util::future::try_join_all(patches).await?.len();
+        page.continue_token = found.metadata.continue_.filter(|token| !token.is_empty());
+        if page.continue_token.is_none() {
+            return Ok(count);
+        }
+    }
+}

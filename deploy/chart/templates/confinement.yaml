@@ -1,0 +1,48 @@
+{{- if and .Values.confineToOwnNode (semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version) }}
+{{- $name := print (include "gpuslice.fullname" .) "-own-node" }}
+{{- $metadata := set (include "gpuslice.metadata" . | fromYaml) "name" $name }}
+{{- $account := printf "system:serviceaccount:%s:%s" .Release.Namespace (include "gpuslice.fullname" .) }}
+# RBAC cannot tie an account to one Node, but a pod's token names its node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{ toJson $metadata }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+      - {apiGroups: [resource.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [resourceslices]}
+  matchConditions:
+    - name: the-agent
+      expression: {{ printf "request.userInfo.username == %q" $account | quote }}
+  variables:
+    - name: node
+      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+    - name: versions
+      expression: "[object, oldObject].filter(it, it != null)"
+    - name: isNode
+      expression: request.kind.kind == "Node"
+    - name: labels
+      expression: variables.versions.map(it, it.metadata.?labels.orValue({}))
+  validations:
+    - expression: >-
+        variables.node != "" && variables.versions.all(it, variables.isNode ? it.metadata.name == variables.node :
+          it.spec.?nodeName.orValue("") == variables.node && it.spec.driver == "gpu.gpuslice.io")
+      message: a gpuslice agent may change only its own Node and its own ResourceSlices
+    - expression: >-
+        !variables.isNode || object.spec == oldObject.spec &&
+        object.metadata.?annotations == oldObject.metadata.?annotations &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        variables.labels.all(labels, labels.all(key,
+          key.matches("^(nvidia[.]com/|gpuslice[.]io/|cloud[.]google[.]com/gke-(gpu-|max-shared-))") ||
+          variables.labels[0][?key] == variables.labels[1][?key]))
+      message: a gpuslice agent may change only a Node's GPU labels
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {{ toJson $metadata }}
+spec:
+  policyName: {{ quote $name }}
+  validationActions: [Deny]
+{{- end }}

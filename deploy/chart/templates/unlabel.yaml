@@ -1,0 +1,58 @@
+{{- if .Values.unlabelOnUninstall }}
+{{- $name := print (include "gpuslice.fullname" . | trunc 55 | trimSuffix "-") "-unlabel" }}
+{{- /* It runs once the agents' own rights are gone, so none can put a label back. */}}
+{{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded,hook-failed" }}
+{{- $metadata := dict "name" $name "annotations" $hook }}
+{{- $namespaced := merge (dict "namespace" .Release.Namespace) $metadata }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{ toJson $namespaced }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{ toJson $metadata }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {{ toJson $metadata }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ quote $name }}, namespace: {{ .Release.Namespace | quote }}}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {{ toJson $namespaced }}
+spec:
+  backoffLimit: 2
+  activeDeadlineSeconds: 240
+  template:
+    spec:
+      serviceAccountName: {{ quote $name }}
+      restartPolicy: Never
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations: {{ toJson .Values.tolerations }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      containers:
+        - name: unlabel
+          {{- include "gpuslice.image" . | nindent 10 }}
+          command:
+            - gpuslice
+            - unlabel
+            - {{ include "gpuslice.owner" . | quote }}
+            {{- if .Values.gke.labels }}
+            - --gke-labels
+            {{- end }}
+            {{- if (include "gpuslice.needs" . | fromJson).partition }}
+            - --partition
+            {{- end }}
+          env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]
+          securityContext:
+            runAsUser: 65534
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+{{- end }}
