@@ -39,7 +39,10 @@ pub enum Input {
     Pod(String, Option<(Pod, Wishes)>),
     /// Every pod of the node has been sent.
     PodsListed,
-    ConsumableCapacity(bool),
+    ClusterProbed {
+        has_consumable_capacity: bool,
+        is_1_34: bool,
+    },
     Rival(Option<String>),
     Preparing(Preparing),
     ClaimRefused(ClaimRef, String),

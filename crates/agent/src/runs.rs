@@ -17,6 +17,7 @@ use crate::inbox::{Inbox, Input};
 use crate::line_protocol::{self, read_request};
 
 pub(crate) const SOCKET: &str = "run.sock";
+pub const LONGEST_NAME: usize = 63;
 const MOST_QUEUED: usize = 128;
 const STARTUP_POLL: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -40,6 +41,11 @@ pub struct Granted {
 }
 
 pub(crate) type Answer = Result<Granted, String>;
+
+pub fn check_name(name: &str) -> Result<(), String> {
+    let is_fit = (1..=LONGEST_NAME).contains(&name.chars().count());
+    is_fit.then_some(()).ok_or(format!("--name takes 1 to {LONGEST_NAME} characters"))
+}
 
 pub fn ask(state_dir: &Path, request: &Request) -> Result<Granted> {
     let socket = state_dir.join(SOCKET);

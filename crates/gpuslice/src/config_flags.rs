@@ -93,11 +93,8 @@ impl Args for NvidiaFlags {
                 .visible_aliases(&names[1..])
                 .action(ArgAction::Append)
                 .help(format!("Overrides {key} [env: {}]", variables.join(", ")))
-                .help_heading(if key.starts_with("gpuslice.") {
-                    "Options"
-                } else {
-                    "NVIDIA's flags"
-                });
+                .hide_short_help(true)
+                .help_heading("Flags that override the config");
             match kind {
                 Kind::Switch => flag
                     .value_name("BOOL")

@@ -129,7 +129,7 @@ fn a_claim_needs_room_on_one_healthy_gpu_and_a_bad_one_holds_only_its_pod() {
 
 #[test]
 fn the_examples_get_what_they_ask_for() {
-    let release = under_dra("T4,H100", "replicas=4");
+    let release = under_dra("T4\\,H100", "replicas=4");
     for (file, pod, steps, answers) in [
         ("memory", "six-gib", "total", "6144"),
         ("h100", "part-of-an-h100", "total", "20480"),

@@ -113,7 +113,14 @@ impl Publisher<'_> {
                     devices.as_ref().is_some_and(|devices| !self.is_published(devices, &slices));
                 if self.offers_devices && (probed_after != Some(breaks) || needs_writing) {
                     let is_consumable = self.has_consumable_capacity().await?;
-                    self.inbox.send(Input::ConsumableCapacity(is_consumable));
+                    // Some clouds write it as `34+`.
+                    let is_1_34 =
+                        call(self.client.apiserver_version()).await?.minor.trim_end_matches('+')
+                            == "34";
+                    self.inbox.send(Input::ClusterProbed {
+                        has_consumable_capacity: is_consumable,
+                        is_1_34,
+                    });
                     probed_after = Some(breaks);
                     if !is_consumable
                         && devices

@@ -160,8 +160,8 @@ impl Agent {
                 self.tenancy.register.pod_changed(uid, wishes);
             }
             Input::PodsListed => self.claims.has_every_pod = true,
-            Input::ConsumableCapacity(is_there) => {
-                self.node.consumable_capacity_seen(is_there);
+            Input::ClusterProbed { has_consumable_capacity, is_1_34 } => {
+                self.node.cluster_probed(has_consumable_capacity, is_1_34);
                 return true;
             }
             Input::Rival(rival) => {

@@ -143,6 +143,7 @@ impl Agent {
         if self.node.config().plan().is_none() {
             return Err(format!("the agent is not ready: {}", self.overview().problems.join("; ")));
         }
+        runs::check_name(&name)?;
         let started = Machine::real()
             .running_since(pid)
             .ok_or("the agent cannot see this process in /proc")?;
@@ -179,7 +180,7 @@ impl Agent {
         let Some(config) = self.node.config().plan().map(|plan| &plan.config) else { return };
         if modes.replace((config.limits.are_enforced, config.time.mode)) != *modes {
             register.config_changed(config);
-            for (folder, record) in register.records() {
+            for (folder, record) in register.records().filter(|(_, it)| it.follows(config)) {
                 warden.order(Order::Assign(folder.clone(), record.clone(), record.duties(config)));
             }
         }

@@ -177,6 +177,7 @@ impl Supervisor {
         control.set_limits(&answering)?;
         self.status.daemons.insert(resource.into(), daemon.clone());
         self.status.problems.remove(resource);
+        self.silences.remove(resource);
         info!(resource, gpus = answering.gpus.len(), "the MPS daemon is running");
         Ok(())
     }

@@ -14,6 +14,9 @@ pub struct Dra {
     claims: Vec<Claim>,
     /// None until the API server has shown whether it has it.
     pub has_consumable_capacity: Option<bool>,
+    /// The scheduler of Kubernetes 1.34 takes a device only if the slice's first would fit the
+    /// request too (kubernetes/kubernetes#133705), so there the roomiest must come first.
+    lists_roomiest_first: bool,
     /// The socket of a device plugin that is not ours, and that could hand out the same GPUs.
     rival: Option<String>,
 }
@@ -28,8 +31,11 @@ impl Node {
         self.dra.rival = rival;
     }
 
-    pub fn consumable_capacity_seen(&mut self, is_there: bool) {
-        if self.dra.has_consumable_capacity.replace(is_there) != Some(is_there) && !is_there {
+    pub fn cluster_probed(&mut self, is_consumable: bool, is_1_34: bool) {
+        self.dra.lists_roomiest_first = is_consumable && is_1_34;
+        if self.dra.has_consumable_capacity.replace(is_consumable) != Some(is_consumable)
+            && !is_consumable
+        {
             self.notices.push(Notice::warning(
                 "NoConsumableCapacity",
                 "The cluster lacks the feature gate DRAConsumableCapacity, so each slot is a device of its own, and claims cannot ask for an amount of memory",
@@ -69,6 +75,18 @@ impl Node {
             .then(|| "it is divided anew once its claims have left".into())
     }
 
+    /// Its free memory and slots, or none if it has no free slot.
+    fn room(&self, gpu: &Gpu) -> Option<(u64, u32)> {
+        let (plan, offer) = self.config.plan().zip(self.config.offer(&gpu.uuid))?;
+        let parts = || self.claimed(&gpu.uuid).map(|(_, part)| part);
+        let slots = offer
+            .replicas
+            .checked_sub(parts().map(|part| part.slots).sum())
+            .filter(|free| *free > 0)?;
+        let claimed = parts().filter_map(|part| part.memory_bytes).sum();
+        Some((plan.usable_bytes(gpu).unwrap_or(0).saturating_sub(claimed), slots))
+    }
+
     /// None while there is nothing to say, which must leave the slices as they are.
     pub fn catalog(&self) -> Option<Vec<Value>> {
         if self.config.api() != Api::Dra {
@@ -79,7 +97,11 @@ impl Node {
             .gpus
             .iter()
             .filter(|gpu| self.problem(gpu).is_none() && !self.pauses.contains_key(&gpu.uuid));
-        let devices = ready.filter_map(|gpu| {
+        let mut ready: Vec<_> = ready.collect();
+        if self.dra.lists_roomiest_first {
+            ready.sort_by_key(|gpu| std::cmp::Reverse(self.room(gpu)));
+        }
+        let devices = ready.into_iter().filter_map(|gpu| {
             let (plan, offer) = self.config.plan().zip(self.config.offer(&gpu.uuid))?;
             Some(catalog::devices(plan, host, gpu, offer, catalog::form(offer, is_consumable)))
         });

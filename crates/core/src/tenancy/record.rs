@@ -1,6 +1,6 @@
 //! What is kept of a tenant in its folder.
 
-use gpuslice_config::{Config, TimeMode};
+use gpuslice_config::{Api, Config, TimeMode};
 use serde::{Deserialize, Serialize};
 
 use super::terms::Priority;
@@ -124,6 +124,11 @@ impl Record {
             times_work,
             takes_turns: times_work && config.time.mode == TimeMode::Fair && is_on_one_gpu,
         }
+    }
+
+    /// A claim that is left from DRA keeps its terms, since the device plugin has other defaults.
+    pub fn follows(&self, config: &Config) -> bool {
+        self.claim.is_none() || config.api == Api::Dra
     }
 
     pub fn slots(&self) -> impl Iterator<Item = Slot> {

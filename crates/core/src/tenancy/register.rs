@@ -279,7 +279,9 @@ impl Register {
     /// Notes what a new config has turned off. With no shim needed, nothing tells which containers
     /// start with it.
     pub fn config_changed(&mut self, config: &Config) {
-        for Tenant { record, .. } in self.tenants.values_mut() {
+        for Tenant { record, .. } in
+            self.tenants.values_mut().filter(|it| it.record.follows(config))
+        {
             if !config.needs_shim() {
                 record.shim = Shim::Off;
             }

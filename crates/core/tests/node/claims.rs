@@ -39,7 +39,7 @@ impl Driver {
         node.surveyed(Survey { gpus, ..Survey::default() }, boot("first"));
         let names = ["G0", "G1"].map(|it| gpuslice_core::handover::cdi_name("gpu", it)).into();
         node.cdi_specs_seen(CdiSpecs { names, problem: None });
-        node.consumable_capacity_seen(true);
+        node.cluster_probed(true, false);
         let mut rig = Rig { node, now: Duration::ZERO, held: BTreeSet::new() };
         rig.edit(config);
         Self { rig, register: Register::default() }
@@ -119,6 +119,17 @@ fn a_known_claim_keeps_its_terms_and_a_new_one_must_fit_what_is_there_now() {
     let mut watcher = whole("gpu-5");
     watcher["adminAccess"] = json!(true);
     assert!(driver.take("watcher", watcher).unwrap().ids.is_empty());
+}
+
+#[test]
+fn only_on_kubernetes_1_34_do_claims_change_the_order_of_devices() {
+    let mut driver = Driver::new(&sharing(4));
+    driver.take("first", share("gpu-4", 1, "2Gi")).unwrap();
+    assert_eq!(driver.published(), ["gpu-4", "gpu-5"]);
+    driver.rig.node.cluster_probed(true, true);
+    assert_eq!(driver.published(), ["gpu-5", "gpu-4"]);
+    driver.take("all-slots", share("gpu-5", 4, "1Gi")).unwrap();
+    assert_eq!(driver.published(), ["gpu-4", "gpu-5"]);
 }
 
 #[test]

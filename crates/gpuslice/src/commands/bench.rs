@@ -34,6 +34,7 @@ pub struct Args {
     /// Leave out the untimed first run, which fills caches
     #[arg(long)]
     no_warm_up: bool,
+    /// What to print
     #[arg(short, long, default_value = "table", value_parser = ["table", "json"], value_name = "FORMAT")]
     output: String,
     #[arg(long, env = MACHINE_ROOT_VARIABLE, default_value = "/", hide = true)]

@@ -25,7 +25,7 @@ pub struct Args {
     /// Run only this part
     #[arg(long, value_name = "PART", value_parser = ["time", "frameworks", "memory"])]
     only: Option<String>,
-    /// How long each trial of GPU time lasts; longer ones are steadier, and take past five minutes
+    /// How long each trial of GPU time lasts; longer ones are steadier, and take past five minutes [default: 3s]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     trial: Option<Duration>,
 }

@@ -12,6 +12,7 @@ const NODES_NAMED: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// What to print
     #[arg(short, long, default_value = "text", value_parser = ["text", "json"], value_name = "FORMAT")]
     output: String,
     #[command(flatten)]

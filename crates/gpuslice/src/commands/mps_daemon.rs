@@ -10,6 +10,12 @@ use super::agent::NodeFlags;
 use crate::config_flags::ConfigFlags;
 
 #[derive(clap::Args)]
+#[command(
+    mut_args = |flag| {
+        let is_of_no_use = ["replicas", "api"].contains(&flag.get_id().as_str());
+        flag.hide(is_of_no_use)
+    }
+)]
 pub struct Args {
     /// The agent's config, read only for where the MPS root and the driver are
     #[arg(long, env = "CONFIG_FILE", value_name = "PATH")]

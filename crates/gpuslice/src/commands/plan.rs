@@ -22,6 +22,7 @@ pub struct Args {
     /// The hardware, as a comma list of [Nx]MODEL: 8xH100, or T4,L40S
     #[arg(long, value_name = "SPEC")]
     gpus: Spec,
+    /// What to print
     #[arg(short, long, default_value = "table", value_parser = ["table", "json"], value_name = "FORMAT")]
     output: String,
     /// MIG layouts in mig-parted's format

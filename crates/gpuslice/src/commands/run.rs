@@ -6,12 +6,11 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use gpuslice_agent::SHIM_PREFIX;
-use gpuslice_agent::runs::{Granted, Request, ask};
+use gpuslice_agent::runs::{Granted, LONGEST_NAME, Request, ask, check_name};
 use gpuslice_core::tenancy::terms::Priority;
 
 use super::StateDir;
 
-const LONGEST_NAME: usize = 63;
 /// What separates the entries of LD_PRELOAD.
 const SEPARATORS: &[u8] = b": ";
 
@@ -31,6 +30,7 @@ pub struct Args {
     priority: Priority,
     #[command(flatten)]
     state: StateDir,
+    /// The program and its arguments
     #[arg(last = true, required = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
@@ -38,12 +38,12 @@ pub struct Args {
 /// Becomes the command. The agent watches this PID, so the slots are free however it ends.
 pub fn run(Args { slots, name, memory, priority, state, command }: Args) -> Result<ExitCode> {
     let (program, arguments) = command.split_first().context("give a command after --")?;
-    let is_fit = |name: &String| (1..=LONGEST_NAME).contains(&name.chars().count());
-    ensure!(name.as_ref().is_none_or(is_fit), "--name takes 1 to {LONGEST_NAME} characters");
+
     let name = name.unwrap_or_else(|| {
         let file = Path::new(program).file_name().unwrap_or(program);
         file.to_string_lossy().chars().take(LONGEST_NAME).collect()
     });
+    check_name(&name).map_err(anyhow::Error::msg)?;
     let state_dir = std::path::absolute(&state.state_dir)?;
     let Granted { gpu, shim, variables } =
         ask(&state_dir, &Request { slots, name, memory, priority })?;

@@ -37,6 +37,7 @@ pub struct Args {
     /// Kill the command if the process that started it dies
     #[arg(long)]
     die_with_parent: bool,
+    /// The program and its arguments
     #[arg(last = true, required = true, value_name = "CMD")]
     command: Vec<OsString>,
 }

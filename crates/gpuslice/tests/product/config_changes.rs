@@ -123,7 +123,5 @@ async fn a_bad_flag_stops_the_agent_at_once() {
     let node = Node::without_agent("T4", &sharing(2));
     let error = outcome(node.agent_command("").env("MIG_STRATEGY", "singel")).unwrap_err();
     assert!(error.contains("MIG_STRATEGY") && error.contains("did you mean `single`"), "{error}");
-    assert!(
-        outcome(&mut node.agent_command("--api dra")).unwrap_err().contains("not supported yet")
-    );
+    assert!(outcome(&mut node.agent_command("--api dra")).unwrap_err().contains("needs a cluster"));
 }
