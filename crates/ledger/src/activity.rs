@@ -68,7 +68,7 @@ impl Span {
         let length = self.until.saturating_sub(self.from).min(u32::MAX.into());
         [
             self.from,
-            (number + 1) << 43
+            number.wrapping_add(1) << 43
                 | u64::from(self.has_begun) << 42
                 | ((self.seat % SEATS) as u64) << 32
                 | length,
