@@ -15,14 +15,22 @@ mod workstation;
 use std::io;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use commands::{
     agent, bench, check_gpu, clear_fault, demo, driver, plan, run, schema, sim, simctl, workload,
 };
 
+const EXAMPLES: &str = "\
+Examples:
+  gpuslice demo                           See it work, with no GPU or cluster
+  gpuslice plan config.yaml --gpus 2xT4   Check a config before rolling it out
+  gpuslice top                            See who uses the cluster's GPUs
+
+`gpuslice COMMAND --help` lists a command's options.";
+
 /// Share NVIDIA GPUs among Kubernetes pods.
 #[derive(Parser)]
-#[command(name = "gpuslice", version, args_override_self = true)]
+#[command(name = "gpuslice", version, args_override_self = true, after_help = EXAMPLES)]
 enum Command {
     /// Serve this node's GPUs to the kubelet
     Agent(Box<agent::Args>),
@@ -42,6 +50,8 @@ enum Command {
     CheckGpu(check_gpu::Args),
     /// Print the config's JSON Schema, for editors
     Schema,
+    /// Print a shell's completion script
+    Completions(commands::completions::Args),
     /// Return a repaired GPU to service
     ClearFault(clear_fault::Args),
     /// Make the agent let go of the driver, so that a GPU can be reset, or take it up again
@@ -80,6 +90,9 @@ fn main() -> ExitCode {
         Command::CheckGpu(args) => check_gpu::run(args),
         Command::Workload(args) => workload::run(args).map(succeeded),
         Command::Schema => schema::run().map(succeeded),
+        Command::Completions(args) => {
+            commands::completions::run(args, Command::command()).map(succeeded)
+        }
         Command::ClearFault(args) => clear_fault::run(args).map(succeeded),
         Command::Driver(args) => driver::run(args).map(succeeded),
         Command::Unlabel(args) => commands::unlabel::run(args).map(succeeded),

@@ -2,6 +2,7 @@ pub mod agent;
 pub mod bench;
 pub mod check_gpu;
 pub mod clear_fault;
+pub mod completions;
 pub mod demo;
 pub mod doctor;
 pub mod driver;

@@ -1,0 +1,146 @@
+//! A tenant's ledger and settings after any writes, as the shim and the agent read them.
+
+// The agent keeps its readers private, and not all of each is called here.
+#[allow(dead_code)]
+#[path = "../../../../../agent/src/tenants/books.rs"]
+mod books;
+#[allow(unsafe_code)]
+#[path = "../../../../../agent/src/turns/ffi.rs"]
+mod ffi;
+#[allow(dead_code)]
+#[path = "../../../../../agent/src/turns/post.rs"]
+mod post;
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use gpuslice_core::tenancy::overhead::{DeviceBooks, reconcile};
+use gpuslice_core::turns::replay::Replay;
+use gpuslice_ledger::activity::{self, Activity, Doing, RING_SPANS, Span};
+use gpuslice_ledger::gate::Gate;
+use gpuslice_ledger::ledger::{self, Ledger, SEATS, Use};
+use gpuslice_ledger::settings::{self, Settings};
+use gpuslice_ledger::{DOORBELL_FILE, LEDGER_FILE, SETTINGS_FILE, WORD_BYTES};
+
+const NOW: u64 = 1 << 24;
+const WINDOW: u64 = 200_000;
+const SEAT: usize = 1;
+const GIB: u64 = 1 << 30;
+
+/// A tenant with one device, on which it holds memory and has worked.
+static LEDGER: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let words: Vec<_> = ledger::compose(1).map(AtomicU64::new).collect();
+    let (ledger, activity) =
+        (Ledger::new(&words, 1).unwrap(), Activity::new(&words, 1, 0).unwrap());
+    for seat in 0..3 {
+        ledger.take_seat(seat);
+        ledger.account(0).unwrap().add(seat, Use { bytes: GIB, contexts: 1 });
+        activity.say(seat, Doing { is_running: true, is_waiting: false }, NOW);
+        let from = NOW - WINDOW / 2 + 1000 * seat as u64;
+        activity.add(Span { from, until: from + 5000, seat, has_begun: true });
+    }
+    words.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes()).collect()
+});
+
+/// Ten bytes make a write: a region, a word in it, and the value.
+pub fn check(writes: &[u8]) {
+    let mut ledger = LEDGER.clone();
+    let settings = settings::compose(true, true, &[([7; 16], 4 * GIB)]);
+    let mut settings: Vec<_> = settings.flat_map(u64::to_ne_bytes).collect();
+    for [region, word, value @ ..] in writes.as_chunks::<10>().0 {
+        let (file, first) = match region % 8 {
+            0 => (&mut settings, 0),
+            1 => (&mut ledger, 0),
+            2 => (&mut ledger, ledger::words(0)),
+            3 => (&mut ledger, activity::count_word(1, 0)),
+            4 => (&mut ledger, activity::seat_words(1, 0)),
+            5 => (&mut ledger, activity::ring_words(1, 0)),
+            6 => (&mut ledger, activity::file_words(1) - 256),
+            _ => {
+                let file = if word % 2 == 0 { &mut ledger } else { &mut settings };
+                file.resize(u64::from_ne_bytes(*value) as usize % (2 * LEDGER.len()), 0);
+                continue;
+            }
+        };
+        if let Some(word) = file.as_chunks_mut().0.get_mut(first + usize::from(*word)) {
+            *word = *value;
+        }
+    }
+    as_the_shim(&mapped(&settings), &mapped(&ledger));
+    as_the_agent(&settings, &ledger);
+}
+
+fn mapped(file: &[u8]) -> Vec<AtomicU64> {
+    file.as_chunks().0.iter().map(|word| AtomicU64::new(u64::from_ne_bytes(*word))).collect()
+}
+
+/// The shim cannot be linked into a test, so these are its calls in its order.
+fn as_the_shim(settings: &[AtomicU64], file: &[AtomicU64]) {
+    let Some(settings) = Settings::new(settings) else { return };
+    let devices = settings.devices().len();
+    let Some(ledger) = Ledger::new(file, devices) else { return };
+    ledger.take_seat(SEAT);
+    for (place, (device, account)) in settings.devices().zip(ledger.accounts()).enumerate() {
+        let fits = |held: Use| {
+            let overhead = device.overhead().of(
+                held.contexts,
+                account.generation(),
+                account.context_estimate(),
+            );
+            held.bytes.saturating_add(overhead) <= device.budget()
+        };
+        let (before, more) = (account.total(), Use::bytes(GIB));
+        if account.try_add(SEAT, more, fits) {
+            assert!(account.total().bytes <= device.budget());
+            account.remove(SEAT, more);
+        } else {
+            account.record_refusal(more.bytes);
+        }
+        assert_eq!(account.total(), before);
+
+        let gate = Gate::from_word(device.gate().load(Relaxed), NOW);
+        let later = Gate::from_word(device.gate().load(Relaxed), NOW + 2_000_000);
+        assert!(gate != Gate::Closed || later != Gate::Closed, "a gate stays closed");
+        if let Some(activity) = Activity::new(file, devices, place) {
+            activity.say(SEAT, Doing::default(), NOW);
+            activity.add(Span { from: NOW - 100, until: NOW, seat: SEAT, has_begun: true });
+        }
+
+        // The agent counts only live seats, and a test has none, so this is where it gets totals.
+        let (range, context_estimate) = (account.range(), account.context_estimate());
+        let books = DeviceBooks { held: before, range, context_estimate, ..Default::default() };
+        let overhead = reconcile(device.overhead(), [&books, &books], Some(GIB));
+        assert!(before.contexts == 0 || overhead.bytes <= GIB, "more than NVML measured");
+    }
+    (0..ledger.seats_used()).for_each(|seat| ledger.clear_seat(seat));
+    assert!(ledger.accounts().all(|account| account.total() == Use::default()));
+}
+
+fn as_the_agent(settings: &[u8], ledger: &[u8]) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join(LEDGER_FILE);
+    fs::write(folder.path().join(SETTINGS_FILE), settings).unwrap();
+    fs::write(folder.path().join(DOORBELL_FILE), "").unwrap();
+    let file = File::create(&path).unwrap();
+    let mut post = post::Post::open(folder.path(), 1).unwrap();
+    file.write_all_at(ledger, 0).unwrap();
+
+    assert!(post.activity(0, NOW).running as usize <= SEATS);
+    let spans = post.take_spans(0, NOW);
+    assert!(spans.len() <= RING_SPANS && post.take_spans(0, NOW).is_empty());
+    let mut replay = Replay::default();
+    replay.advance(NOW - WINDOW);
+    replay.add(2, Span { from: NOW - WINDOW, until: NOW, seat: 0, has_begun: true });
+    spans.into_iter().for_each(|span| replay.add(1, span));
+    let tallies = replay.advance(NOW);
+    assert!(tallies.values().map(|it| it.ran).sum::<u64>() <= WINDOW, "more time than there was");
+
+    if let Some(books) = books::read(&path, 1) {
+        assert_eq!((books.processes, books.devices[0].held), (0, Use::default()));
+    }
+    let longest = (activity::file_words(1) * WORD_BYTES) as u64;
+    assert!(file.metadata().unwrap().len() <= longest, "the ledger is left grown");
+}
