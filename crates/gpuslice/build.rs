@@ -39,7 +39,8 @@ fn main() -> Result {
 }
 
 /// Linked here and not by rustc, which would bring its own version script and libgcc. Without the
-/// C start files the library has no constructor.
+/// C start files the library has no constructor, except that on arm64 Rust's builtins read the
+/// processor's features.
 fn link_shim(archive: &Path, library: &Path) -> Result {
     run(Command::new(env::var("RUSTC_LINKER").unwrap_or("cc".into()))
         .args(["-shared", "-nostdlib", "-s", "-Wl,--gc-sections,--undefined=dlsym"])
