@@ -1,10 +1,10 @@
 version: v1
-flags: {migStrategy: mixed, mpsRoot: /run/nvidia/mps}
+flags: {migStrategy: mixed}
 resources:
   gpus: [{pattern: "*T4*", name: t4}]
   mig: [{pattern: "1g.*", name: small}]
 sharing:
-  mps:
+  timeSlicing:
     renameByDefault: true
     resources:
     - &rule {name: nvidia.com/gpu, replicas: 2, devices: all}
