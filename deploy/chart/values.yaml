@@ -1,5 +1,7 @@
 # device-plugin, or dra, which needs Kubernetes 1.34 and CDI and runs the agent privileged.
 api: device-plugin
+# With dra on Kubernetes 1.34: refuse a claim's `count` above 1, which can crash that scheduler.
+refuseClaimCounts: true
 
 # Give the config in one of three ways: `replicas`, `config.name` or `config.map`.
 # With none of them, GPUs are offered unshared.

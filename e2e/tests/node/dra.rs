@@ -148,7 +148,11 @@ fn the_examples_get_what_they_ask_for() {
         await_phase(pod, "Running");
         assert_eq!(ask(pod, steps), answers);
     }
-    let slots = "gpuslice_container_slots{gpu=\"1\"";
+    let counted = std::fs::read_to_string(format!("{CHART}/../examples/dra-memory.yaml")).unwrap();
+    let counted = counted.split("---").next().unwrap().replace("capacity:", "count: 3\n            capacity:");
+    let refusal = attempt("kubectl create --dry-run=server -f -", &counted.replace("six-gib", "three"));
+    assert!(refusal.unwrap_err().contains("a request for each device"));
+let slots = "gpuslice_container_slots{gpu=\"1\"";
     eventually(true, || {
         release
             .page("/metrics")
