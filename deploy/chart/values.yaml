@@ -1,7 +1,8 @@
 # device-plugin, or dra, which needs Kubernetes 1.34 and CDI and runs the agent privileged.
 api: device-plugin
-# With dra on Kubernetes 1.34: refuse a claim's `count` above 1, which can crash that scheduler.
-refuseClaimCounts: true
+# With dra on Kubernetes 1.34: refuse a claim's `count` above 1, which can crash that scheduler, in
+# these DeviceClasses. Add your own that select gpuslice's devices.
+refuseCountsInClasses: [gpu.gpuslice.io]
 
 # Give the config in one of three ways: `replicas`, `config.name` or `config.map`.
 # With none of them, GPUs are offered unshared.

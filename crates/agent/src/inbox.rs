@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use gpuslice_config::{Diagnostic, Raw};
+use gpuslice_core::dra::allocation::Allocation;
 use gpuslice_core::dra::claim::ClaimRef;
 use gpuslice_core::handover::Edits;
 use gpuslice_core::holders::{Assignment, Observation};
@@ -45,7 +46,7 @@ pub enum Input {
     },
     Rival(Option<String>),
     Preparing(Preparing),
-    ClaimRefused(ClaimRef, String),
+    ClaimRefused(ClaimRef, String, Allocation),
     Unpreparing(ClaimRef, oneshot::Sender<()>),
     Ledgers(Reading),
     Timed(Vec<Timed>),

@@ -196,12 +196,7 @@ pub async fn run(options: Options) -> Result<()> {
         driver: DriverState::Starting,
         plugins,
         hands,
-        claims: Claims {
-            driver: dra,
-            cdi_folder: options.cdi_dir,
-            has_every_pod: false,
-            refusals: Default::default(),
-        },
+        claims: Claims::new(dra, options.cdi_dir, inbox.clone()),
         tenancy: Tenancy {
             register,
             auditor: Default::default(),

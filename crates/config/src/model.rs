@@ -29,6 +29,8 @@ pub struct Config {
     pub limits: Limits,
     pub time: Time,
     pub handover: Handover,
+    /// The same under DRA, and for claims that are left from it.
+    pub claim_handover: Handover,
     pub labelling: Labelling,
 }
 

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::hardware::{Gpu, MIB};
 use crate::plan::Plan;
 
+pub const MEMORY_VARIABLE: &str = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
 pub const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
 /// In the MPS root: what the daemons and their clients see as `/dev/shm`.
 pub const SHM_FOLDER: &str = "shm";
@@ -91,7 +92,7 @@ impl Daemon {
         let memory = Some(Vec::from_iter(memory).join(",")).filter(|it| !it.is_empty());
         [
             ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", threads.map(|it| it.to_string())),
-            ("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", memory),
+            (MEMORY_VARIABLE, memory),
         ]
         .into_iter()
         .filter_map(|(name, value)| Some((name.to_owned(), value?)))

@@ -115,6 +115,10 @@ export! {
     nvmlDeviceGetIndex: (device: Handle, index: Out<u32>) {
         put(index, with_device(device, |gpu, mig| Ok(mig.map_or(gpu.card.index, |it| it.index))))
     }
+    nvmlDeviceGetBrand: (device: Handle, brand: Out<u32>) {
+        // NVML_BRAND_TESLA for Volta, and NVML_BRAND_NVIDIA since.
+        put(brand, with_gpu(device, |gpu| Ok(if gpu.card.model.compute_capability < (7, 5) { 2 } else { 14 })))
+    }
     nvmlDeviceGetMinorNumber: (device: Handle, number: Out<u32>) {
         put(number, with_gpu(device, |gpu| Ok(gpu.card.index)))
     }

@@ -72,9 +72,10 @@ labels:
 {{- $text := toJson $profiles }}
 {{- $strategies := $values.deviceListStrategy | default $text }}
 {{- $dra := eq $values.api "dra" }}
-{{- $cdi := or $dra (regexMatch "(?i)cdi[-_]?(cri|annotations)" $strategies) }}
+
 {{- /* The upgrade that leaves DRA still finds the class, and its agents take their slices away. */}}
 {{- $hadDra := and (.Capabilities.APIVersions.Has "resource.k8s.io/v1") (lookup "resource.k8s.io/v1" "DeviceClass" "" "gpu.gpuslice.io") }}
+{{- $cdi := not (empty (or $dra $hadDra (regexMatch "(?i)cdi[-_]?(cri|annotations)" $strategies))) }}
 {{- $partition := not (empty (or $values.mig.partition $values.mig.configMap $values.mig.default $values.migProfile)) }}
 {{- $mig := regexMatch "(?i)mig[-_]?strategy[^a-z]*(single|mixed)" ($values.migStrategy | empty | ternary $text (print "migStrategy " $values.migStrategy)) }}
 {{- $mps := or (eq $values.strategy "mps") (regexMatch "(?i)(\\\\n|[ {,\"])mps[\\\\\"]*:" $text) }}

@@ -1,4 +1,4 @@
-{{- if and (eq .Values.api "dra") .Values.refuseClaimCounts (semverCompare "<1.35-0" .Capabilities.KubeVersion.Version) }}
+{{- if and (eq .Values.api "dra") .Values.refuseCountsInClasses (semverCompare "<1.35-0" .Capabilities.KubeVersion.Version) }}
 {{- $name := print (include "gpuslice.fullname" .) "-claim-counts" }}
 {{- $metadata := set (include "gpuslice.metadata" . | fromYaml) "name" $name }}
 # The scheduler of Kubernetes 1.34 crashes on a count above a node's number of devices.
@@ -18,7 +18,7 @@ spec:
   validations:
     - expression: >-
         variables.requests.all(it, (has(it.exactly) ? [it.exactly] : it.firstAvailable).all(choice,
-          choice.deviceClassName != "gpu.gpuslice.io" || choice.?count.orValue(1) <= 1))
+          !(choice.deviceClassName in {{ toJson .Values.refuseCountsInClasses }}) || choice.?count.orValue(1) <= 1))
       message: on Kubernetes 1.34 a count can crash the scheduler, so write a request for each device
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -22,7 +22,7 @@
 {{- if $needs.mps }}
   {{- $folders = append $folders (dict "name" "mps" "path" $values.mps.root) }}
 {{- end }}
-{{- if or $needs.cdi $needs.slices }}
+{{- if $needs.cdi }}
   {{- $folders = append $folders (dict "name" "cdi" "path" $values.cdi.dir "at" "/var/run/cdi") }}
 {{- end }}
 {{- $mountsToolkit := and $needs.cdi (not (or $values.simulator.enabled $values.gke.driverFolder)) }}

@@ -113,7 +113,10 @@ fn a_claim_needs_room_on_one_healthy_gpu_and_a_bad_one_holds_only_its_pod() {
     eventually(true, || events("typo").contains("write latency, normal or batch"));
     eventually(true, || events("both").contains("put both requests in one claim"));
     assert!(doctor().contains("the claim default/typo is not prepared"));
-    run("kubectl delete pod typo both");
+    // Both of these are prepared already, so the kubelet does not ask.
+    use_claims("late", &["a", "b"]);
+    eventually(true, || events("late").contains("One of its GPUs has no limit"));
+    run("kubectl delete pod typo both late");
 
     release.exec("simctl xid 0 79");
     eventually(vec!["gpu-1".to_owned()], devices);
@@ -129,11 +132,11 @@ fn a_claim_needs_room_on_one_healthy_gpu_and_a_bad_one_holds_only_its_pod() {
 
 #[test]
 fn the_examples_get_what_they_ask_for() {
-    let release = under_dra("T4\\,H100", "replicas=4");
+    let release = under_dra("T4\\,H100", "replicas=8");
     for (file, pod, steps, answers) in [
         ("memory", "six-gib", "total", "6144"),
         ("h100", "part-of-an-h100", "total", "20480"),
-        ("two-gpus", "two-gpus", "total\ndevice 1\ntotal", "3712 ok 20261"),
+        ("two-gpus", "two-gpus", "total\ndevice 1\ntotal", "1856 ok 10130"),
     ] {
         let text = std::fs::read_to_string(format!("{CHART}/../examples/dra-{file}.yaml")).unwrap();
         let text = text.replace("ubuntu:24.04", "localhost/gpuslice:e2e");
@@ -149,10 +152,15 @@ fn the_examples_get_what_they_ask_for() {
         assert_eq!(ask(pod, steps), answers);
     }
     let counted = std::fs::read_to_string(format!("{CHART}/../examples/dra-memory.yaml")).unwrap();
-    let counted = counted.split("---").next().unwrap().replace("capacity:", "count: 3\n            capacity:");
-    let refusal = attempt("kubectl create --dry-run=server -f -", &counted.replace("six-gib", "three"));
+    let counted = counted
+        .split("---")
+        .next()
+        .unwrap()
+        .replace("capacity:", "count: 3\n            capacity:");
+    let refusal =
+        attempt("kubectl create --dry-run=server -f -", &counted.replace("six-gib", "three"));
     assert!(refusal.unwrap_err().contains("a request for each device"));
-let slots = "gpuslice_container_slots{gpu=\"1\"";
+    let slots = "gpuslice_container_slots{gpu=\"1\"";
     eventually(true, || {
         release
             .page("/metrics")

@@ -79,6 +79,23 @@ struct Statuses {
     container_statuses: Vec<ContainerStatus>,
     ephemeral_container_statuses: Vec<ContainerStatus>,
     resource_claim_statuses: Vec<PodClaim>,
+    extended_resource_claim_status: Option<ExtendedClaim>,
+    phase: String,
+}
+
+/// The claim that the scheduler makes for limits that name a DeviceClass.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ExtendedClaim {
+    resource_claim_name: String,
+    request_mappings: Vec<RequestMapping>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct RequestMapping {
+    container_name: String,
+    request_name: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -171,7 +188,19 @@ fn describe(SlimPod { metadata, status, spec }: SlimPod) -> (String, (Pod, Wishe
             },
         ));
     }
-    let claims = claims.into_values().collect();
+    let mut claims: Vec<_> = claims.into_values().collect();
+    if let Some(ExtendedClaim { resource_claim_name: claim, request_mappings }) =
+        status.extended_resource_claim_status
+    {
+        let used = |it: RequestMapping| ClaimUse {
+            container: it.container_name,
+            claim: claim.clone(),
+            request: Some(it.request_name),
+        };
+        claim_uses.extend(request_mappings.into_iter().map(used));
+        claims.push(claim);
+    }
+    claims.retain(|_| !matches!(&*status.phase, "Succeeded" | "Failed"));
     let api_uid = metadata.uid.unwrap_or_default();
     let mut annotations = metadata.annotations.unwrap_or_default();
     let [uid, memory, shim, priority] =

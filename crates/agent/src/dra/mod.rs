@@ -20,7 +20,7 @@ use tracing::{info, warn};
 use crate::folder_watch::FolderWatch;
 use crate::inbox::Input;
 use crate::socket::{OwnSocket, rival_plugin};
-pub use service::{Preparing, Progress, Service};
+pub use service::{Preparing, Service};
 
 const UNREGISTERED: &str = "the DRA driver is not registered with the kubelet yet";
 

@@ -26,17 +26,13 @@ const STOPPING: &str = "the agent is stopping";
 /// One try at preparing a claim.
 pub struct Preparing {
     pub claim: ClaimRef,
-    pub allocation: Option<Allocation>,
+    /// Or why it cannot be read.
+    pub allocation: Result<Allocation, String>,
     /// Its spec is written last, so this says that its folder is whole, and may be in use.
     pub has_spec: bool,
     pub may_wait: bool,
-    pub reply: oneshot::Sender<Progress>,
-}
-
-pub enum Progress {
-    Wait,
-    NeedsAllocation,
-    Done(Result<Vec<ClaimDevice>, String>),
+    /// None to try again.
+    pub reply: oneshot::Sender<Option<Result<Vec<ClaimDevice>, String>>>,
 }
 
 #[derive(Clone)]
@@ -51,12 +47,20 @@ fn named(Claim { namespace, uid, name }: Claim) -> ClaimRef {
 }
 
 impl Service {
-    async fn prepare(&self, claim: &ClaimRef) -> Result<Vec<Device>, String> {
-        let (spec, began, mut allocation) =
-            (ClaimSpec::new(&self.cdi_folder, claim.key()), Instant::now(), None);
+    async fn allocation(&self, claim: &ClaimRef) -> Result<Allocation, String> {
+        let reader = self.reader.as_ref().ok_or("the agent has no cluster to read it from")?;
+        reader.allocation(claim).await?.ok_or("it is gone, replaced or no longer allocated".into())
+    }
+
+    async fn prepare(
+        &self,
+        claim: &ClaimRef,
+        allocation: &Result<Allocation, String>,
+    ) -> Result<Vec<Device>, String> {
+        let (spec, began) = (ClaimSpec::new(&self.cdi_folder, claim.key()), Instant::now());
         let devices = loop {
             let question = |reply| {
-                let (has_spec, may_wait) = (spec.exists(), began.elapsed() < PATIENCE);
+                let (has_spec, may_wait) = (spec.is_of_this_boot(), began.elapsed() < PATIENCE);
                 Input::Preparing(Preparing {
                     claim: claim.clone(),
                     allocation: allocation.clone(),
@@ -66,13 +70,8 @@ impl Service {
                 })
             };
             match self.inbox.ask(question).await.ok_or(STOPPING)? {
-                Progress::Wait => tokio::time::sleep(POLL).await,
-                Progress::NeedsAllocation => {
-                    let reader =
-                        self.reader.as_ref().ok_or("the agent has no cluster to read it from")?;
-                    allocation = Some(reader.allocation(claim).await?);
-                }
-                Progress::Done(devices) => break devices?,
+                None => tokio::time::sleep(POLL).await,
+                Some(devices) => break devices?,
             }
         };
         let names = spec.write(&devices).map_err(|error| format!("{error:#}"))?;
@@ -96,10 +95,15 @@ impl DraPlugin for Service {
     ) -> Result<Response<PrepareResponse>, Status> {
         let _timer = Timer::start(PREPARE, &self.inbox);
         let answers = request.into_inner().claims.into_iter().map(named).map(async |claim| {
-            let prepared = match self.prepare(&claim).await {
+            let allocation = self.allocation(&claim).await;
+            let prepared = match self.prepare(&claim, &allocation).await {
                 Ok(devices) => Prepared { devices, error: String::new() },
                 Err(error) => {
-                    self.inbox.send(Input::ClaimRefused(claim.clone(), error.clone()));
+                    self.inbox.send(Input::ClaimRefused(
+                        claim.clone(),
+                        error.clone(),
+                        allocation.unwrap_or_default(),
+                    ));
                     Prepared { devices: Vec::new(), error }
                 }
             };

@@ -1,29 +1,57 @@
 //! The loop's dealings with DRA's claims.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use gpuslice_config::Api;
-use gpuslice_core::dra::Verdict;
+use gpuslice_core::dra::allocation::Allocation;
 use gpuslice_core::dra::claim::ClaimRef;
 use gpuslice_core::notice::Notice;
+use tokio::sync::oneshot;
 
 use super::Agent;
 use crate::cdi::claims::ClaimSpec;
-use crate::dra::{DraDriver, Preparing, Progress};
+use crate::dra::{DraDriver, Preparing};
+use crate::inbox::{Inbox, Input};
 use crate::tenants::Order;
 
 /// The kubelet tries again more often than this.
-const REFUSAL_SHOWN_FOR: Duration = Duration::from_secs(180);
+const REFUSAL_KEPT_FOR: Duration = Duration::from_secs(180);
+
+struct Refused {
+    reason: String,
+    allocation: Allocation,
+    at: Duration,
+}
 
 pub struct Claims {
     /// Under the device plugin too, until earlier claims have been unprepared.
     pub driver: Option<DraDriver>,
-    pub cdi_folder: PathBuf,
     pub has_every_pod: bool,
-    /// The latest reason and its time, by the claim's name.
-    pub refusals: BTreeMap<String, (String, Duration)>,
+    cdi_folder: PathBuf,
+    inbox: Inbox,
+    /// By the claim's name.
+    refused: BTreeMap<String, Refused>,
+    /// The UIDs of the pods that are known to have two shims.
+    reported: BTreeSet<String>,
+}
+
+impl Claims {
+    pub fn new(driver: Option<DraDriver>, cdi_folder: PathBuf, inbox: Inbox) -> Self {
+        Self {
+            driver,
+            has_every_pod: false,
+            cdi_folder,
+            inbox,
+            refused: BTreeMap::new(),
+            reported: BTreeSet::new(),
+        }
+    }
+
+    pub fn refusals(&self) -> BTreeMap<String, String> {
+        self.refused.iter().map(|(name, it)| (name.clone(), it.reason.clone())).collect()
+    }
 }
 
 impl Agent {
@@ -33,44 +61,48 @@ impl Agent {
         Preparing { claim, allocation, has_spec, may_wait, reply }: Preparing,
     ) -> bool {
         let is_set_up = self.node.config().plan().is_some() && self.node.is_settled();
-        let lacks_pod =
-            allocation.is_some() && self.meter.directory.uses_of(&claim).next().is_none();
+        let lacks_pod = allocation.is_ok() && self.meter.directory.uses_of(&claim).next().is_none();
         if may_wait && (!is_set_up || lacks_pod) {
-            _ = reply.send(Progress::Wait);
+            _ = reply.send(None);
             return false;
         }
-        let register = &mut self.tenancy.register;
-        let (preparation, outdated) = match register.prepare_claim(
-            &self.node,
-            &self.meter.directory,
-            &claim,
-            allocation.as_ref(),
-        ) {
-            Verdict::Prepare(preparation, outdated) => (preparation, outdated),
-            Verdict::Unknown => return reply.send(Progress::NeedsAllocation).is_err(),
-            Verdict::Refuse(reason) => return reply.send(Progress::Done(Err(reason))).is_err(),
-        };
-        outdated.into_iter().for_each(|folder| self.remove_tenant(folder));
-        self.claims.refusals.remove(&claim.to_string());
-        self.observe_claims();
+        let (register, directory) = (&mut self.tenancy.register, &self.meter.directory);
+        let (preparation, outdated) =
+            match register.prepare_claim(&self.node, directory, &claim, allocation.as_ref()) {
+                Ok(prepared) => prepared,
+                Err(reason) => {
+                    _ = reply.send(Some(Err(reason)));
+                    return false;
+                }
+            };
+        outdated.into_iter().for_each(|folder| self.remove_claim(folder));
+        self.claims.refused.remove(&claim.to_string());
         let folder = self.tenancy.folder_on_host(&preparation.folder);
         let devices = self.node.claim_devices(&preparation.record, &folder, &self.exists());
-        let is_whole = has_spec && allocation.is_none();
-        let written = (!is_whole).then(|| self.prepare(*preparation));
+        let written = (preparation.is_new || !has_spec).then(|| self.prepare(preparation));
         tokio::spawn(async move {
             let written = match written {
                 Some(written) => written.await.map(drop),
                 None => Ok(()),
             };
-            _ = reply.send(Progress::Done(written.and(devices)));
+            _ = reply.send(Some(written.and(devices)));
         });
         true
     }
 
-    pub(super) fn claim_refused(&mut self, claim: &ClaimRef, reason: String) {
-        let earlier =
-            self.claims.refusals.insert(claim.to_string(), (reason.clone(), self.clock.elapsed()));
-        if earlier.is_none_or(|(earlier, _)| earlier != reason) {
+    pub(super) fn claim_refused(
+        &mut self,
+        claim: &ClaimRef,
+        reason: String,
+        allocation: Allocation,
+    ) {
+        let refused = Refused { reason: reason.clone(), allocation, at: self.clock.elapsed() };
+        if self
+            .claims
+            .refused
+            .insert(claim.to_string(), refused)
+            .is_none_or(|it| it.reason != reason)
+        {
             self.announce(Notice::warning(
                 "ClaimRefused",
                 format!("The claim {claim} is not prepared: {reason}"),
@@ -78,17 +110,17 @@ impl Agent {
         }
     }
 
-    pub(super) fn unprepare_claim(&mut self, claim: &ClaimRef) {
-        self.claims.refusals.remove(&claim.to_string());
+    /// The answer waits for the record to go, or a crash would bring the claim back.
+    pub(super) fn unprepare_claim(&mut self, claim: &ClaimRef, reply: oneshot::Sender<()>) {
+        self.claims.refused.remove(&claim.to_string());
         if self.tenancy.register.forget(&claim.key()) {
-            self.remove_tenant(claim.key());
+            self.remove_claim(claim.key());
         }
+        self.tenancy.warden.order(Order::Confirm(reply));
     }
 
-    pub(super) fn remove_tenant(&mut self, folder: String) {
-        if self.claims.driver.is_some() {
-            ClaimSpec::new(&self.claims.cdi_folder, folder.clone()).remove();
-        }
+    fn remove_claim(&self, folder: String) {
+        ClaimSpec::new(&self.claims.cdi_folder, folder.clone()).remove();
         self.tenancy.warden.order(Order::Remove(folder));
     }
 
@@ -99,12 +131,38 @@ impl Agent {
         }
         let (register, now) = (&mut self.tenancy.register, self.clock.elapsed());
         register.observe_claims(&mut self.meter.directory, self.claims.has_every_pod, now);
-        self.claims.refusals.retain(|_, (_, at)| now < *at + REFUSAL_SHOWN_FOR);
-        self.node.claims_changed(register.claims().cloned().collect())
+        self.claims.refused.retain(|_, it| now < it.at + REFUSAL_KEPT_FOR);
+        let refused = self.claims.refused.values().flat_map(|it| it.allocation.ours().cloned());
+        self.node.claims_changed(register.claims().cloned().collect(), refused.collect())
     }
 
-    /// Not at once after the last claim has gone, so that the kubelet gets its answer.
-    pub(super) fn stop_idle_dra(&mut self) {
+    /// Once a second.
+    pub(super) fn tend_claims(&mut self) {
+        let Some(cluster) = self.cluster.as_ref().filter(|_| self.claims.driver.is_some()) else {
+            return;
+        };
+        for claim in self.tenancy.register.take_doubted_claims(self.clock.elapsed()) {
+            let (reader, inbox) = (cluster.claims.clone(), self.claims.inbox.clone());
+            tokio::spawn(async move {
+                if let Ok(None) = reader.allocation(&claim).await {
+                    inbox.ask(|reply| Input::Unpreparing(claim, reply)).await;
+                }
+            });
+        }
+        self.meter.directory.refresh();
+        let found = self.tenancy.register.pods_with_two_shims(&self.meter.directory);
+        let earlier = std::mem::replace(
+            &mut self.claims.reported,
+            found.iter().map(|(pod, _)| pod.uid.clone()).collect(),
+        );
+        for (pod, reason) in found.into_iter().filter(|(pod, _)| !earlier.contains(&pod.uid)) {
+            let message = format!("One of its GPUs has no limit: {reason}");
+            if self.node.limits().is_some_and(|limits| limits.evicts) {
+                cluster.evict(pod.clone(), message.clone());
+            }
+            self.announce(Notice { pod: Some(pod), ..Notice::warning("GPUShimMissing", message) });
+        }
+        // Not at once after the last claim has gone, so that the kubelet gets its answer.
         if self.node.config().api() != Api::Dra && self.tenancy.register.claims().next().is_none() {
             drop(self.claims.driver.take().map(DraDriver::stop));
         }

@@ -29,7 +29,12 @@ impl Agent {
         hands.time_slices.want(settings.collect(), hands.surveys);
         hands.mps.order(&plan.config.mps_root, self.node.mps_orders());
         if !plan.offers.is_empty() {
-            hands.cdi.want(&plan.config.handover, hands.surveys);
+            let has_claims = self.tenancy.register.claims().next().is_some();
+            let needs_own = plan.config.handover.cdi.is_some() || !has_claims;
+            hands.cdi.want(
+                if needs_own { &plan.config.handover } else { &plan.config.claim_handover },
+                hands.surveys,
+            );
         }
     }
 

@@ -88,10 +88,10 @@ impl Agent {
                 self.enter(self.driver.at(now));
                 self.plugins.iter_mut().for_each(|plugins| plugins.stop_emptied(now));
                 self.observe_runs().await;
-                self.stop_idle_dra();
                 if self.observe_claims() {
                     self.publish().await;
                 }
+                self.tend_claims();
                 self.follow_layout();
             }
             if let Some(reason) = self.driver.reason_to_exit(now)
@@ -169,10 +169,12 @@ impl Agent {
                 return true;
             }
             Input::Preparing(preparing) => return self.prepare_claim(preparing),
-            Input::ClaimRefused(claim, reason) => self.claim_refused(&claim, reason),
+            Input::ClaimRefused(claim, reason, allocation) => {
+                self.claim_refused(&claim, reason, allocation);
+                return true;
+            }
             Input::Unpreparing(claim, reply) => {
-                self.unprepare_claim(&claim);
-                _ = reply.send(());
+                self.unprepare_claim(&claim, reply);
                 return true;
             }
             Input::Ledgers(reading) => self.ledgers_read(reading, now),
@@ -343,12 +345,7 @@ impl Agent {
         problems.extend(self.plugins.iter().flat_map(Plugins::problems));
         problems.extend(self.dra_problems());
         Overview {
-            refused_claims: self
-                .claims
-                .refusals
-                .iter()
-                .map(|(name, (reason, _))| (name.clone(), reason.clone()))
-                .collect(),
+            refused_claims: self.claims.refusals(),
             version: env!("CARGO_PKG_VERSION"),
             node: self.node_name.clone(),
             ready: problems.is_empty(),

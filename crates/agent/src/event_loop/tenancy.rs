@@ -215,7 +215,7 @@ impl Agent {
                 }
             }
         }
-        departed.into_iter().for_each(|folder| self.remove_tenant(folder));
+        departed.into_iter().for_each(|folder| self.tenancy.warden.order(Order::Remove(folder)));
     }
 }
 

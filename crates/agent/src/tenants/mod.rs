@@ -28,6 +28,8 @@ pub enum Order {
     Assign(String, Record, Duties),
     SetOverhead(String, usize, Overhead),
     Remove(String),
+    /// Answered once every earlier order has been carried out.
+    Confirm(oneshot::Sender<()>),
     /// Each folder with its number of devices.
     Read(Vec<(String, usize)>, Instant),
 }
@@ -86,6 +88,10 @@ fn carry_out(order: Order, folders: &Folders, turns: &Turns, inbox: &Inbox) {
         Order::Remove(folder) => {
             turns.set(&folder, None);
             folders.remove(&folder)
+        }
+        Order::Confirm(reply) => {
+            _ = reply.send(());
+            Ok(())
         }
         Order::Read(wanted, asked_at) => {
             let read = |(folder, devices): (String, usize)| {

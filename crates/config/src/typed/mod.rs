@@ -58,6 +58,7 @@ pub fn build(tree: &Checked, api: Api, report: &mut Report) -> (Config, bool) {
         limits,
         time,
         handover: handover(tree, api),
+        claim_handover: handover(tree, Api::Dra),
         labelling: Labelling {
             no_timestamp: on("flags.gfd.noTimestamp"),
             gke: on("gpuslice.gkeLabels"),

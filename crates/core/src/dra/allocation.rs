@@ -6,7 +6,7 @@ use gpuslice_config::{Config, memory_bytes, quote};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::claim::Claim;
+use super::claim::{Claim, Part};
 use super::{DRIVER, MEMORY, SLOTS};
 use crate::tenancy::terms::{Priority, Terms, permit};
 
@@ -17,7 +17,7 @@ pub struct Allocation {
     config: Vec<Configuration>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Allocated {
     pub request: String,
@@ -72,6 +72,17 @@ impl Allocated {
 impl Allocation {
     pub fn ours(&self) -> impl Iterator<Item = &Allocated> {
         self.results.iter().filter(|result| result.driver == DRIVER)
+    }
+
+    /// A claim keeps its UID when it is given up and allocated again.
+    pub fn is_that_of(&self, claim: &Claim) -> bool {
+        let is_same = |(result, part): (&Allocated, &Part)| {
+            result.device == part.device
+                && result.consumed().is_ok_and(|it| {
+                    part.form.is_none() || it.is_none_or(|it| it == (part.slots, part.memory_bytes))
+                })
+        };
+        self.ours().count() == claim.parts.len() && self.ours().zip(&claim.parts).all(is_same)
     }
 
     /// A claim is one tenant, so its own parameters must agree. They come before its class's.

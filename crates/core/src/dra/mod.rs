@@ -4,8 +4,9 @@ pub mod allocation;
 pub mod catalog;
 pub mod claim;
 mod preparation;
+mod users;
 
-pub use preparation::{ClaimDevice, Verdict};
+pub use preparation::ClaimDevice;
 
 pub const DRIVER: &str = "gpu.gpuslice.io";
 const MEMORY: &str = "memory";

@@ -1,8 +1,7 @@
 //! Makes a tenant of an allocated claim. The scheduler's sums are checked again, since it may have
 //! gone by slices that a change of config or hardware has since outdated.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeSet;
 
 use gpuslice_config::{Api, quote};
 
@@ -12,22 +11,12 @@ use super::catalog::{self, device_name, split_name};
 use super::claim::{Claim, ClaimRef, Form, Part};
 use crate::handover::Edits;
 use crate::hardware::MIB;
-use crate::holders::Assignment;
-use crate::mps::Stake;
+use crate::mps::{MEMORY_VARIABLE, Stake};
 use crate::node::Node;
-use crate::slots::Slot;
+
 use crate::tenancy::record::{Limit, Record, Share, Shim};
 use crate::tenancy::register::{Preparation, Register};
 use crate::usage::directory::Directory;
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
-    /// With the folders of earlier claims of its name, which are to go.
-    Prepare(Box<Preparation>, Vec<String>),
-    /// The claim is new, so its allocation must be read.
-    Unknown,
-    Refuse(String),
-}
 
 /// What a container gets for one allocated device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,23 +30,31 @@ impl Register {
         self.records().filter_map(|(_, record)| record.claim.as_deref())
     }
 
-    /// A claim that is known keeps its terms, whatever has changed since.
+    /// A claim that is known keeps its terms, whatever has changed since, and needs no `allocation`,
+    /// which is otherwise why that cannot be read. Also gives the folders of earlier claims of its
+    /// name, which are to go first.
     pub fn prepare_claim(
         &mut self,
         node: &Node,
         directory: &Directory,
         id: &ClaimRef,
-        allocation: Option<&Allocation>,
-    ) -> Verdict {
-        if let Some(tenant) = self.tenants.get(&id.key()) {
-            let again =
-                Preparation { folder: id.key(), record: tenant.record.clone(), is_new: true };
-            return Verdict::Prepare(again.into(), Vec::new());
+        allocation: Result<&Allocation, &String>,
+    ) -> Result<(Preparation, Vec<String>), String> {
+        let is_current = |it: &&Record| {
+            allocation
+                .ok()
+                .zip(it.claim.as_deref())
+                .is_none_or(|(now, claim)| now.is_that_of(claim))
+        };
+        if let Some(record) = self.tenants.get(&id.key()).map(|it| &it.record).filter(is_current) {
+            return Ok((
+                Preparation { folder: id.key(), record: record.clone(), is_new: false },
+                Vec::new(),
+            ));
         }
         if node.config.api() != Api::Dra {
-            return Verdict::Refuse("this node serves its GPUs through the device plugin".into());
+            return Err("this node serves its GPUs through the device plugin".into());
         }
-        let Some(allocation) = allocation else { return Verdict::Unknown };
         let is_namesake =
             |claim: &&Claim| (&claim.id.namespace, &claim.id.name) == (&id.namespace, &id.name);
         let outdated: Vec<_> =
@@ -67,54 +64,14 @@ impl Register {
             .filter(|(folder, _)| !outdated.contains(folder))
             .map(|(_, it)| it)
             .collect();
-        match admit(node, &others, id, allocation)
-            .and_then(|it| refuse_second_shim(it, &others, directory))
+        let record = admit(node, &others, id, allocation?)?;
+        if let Some((_, reason)) =
+            others.iter().find_map(|other| super::users::second_shim(&record, other, directory))
         {
-            Ok(record) => {
-                outdated.iter().for_each(|folder| _ = self.forget(folder));
-                Verdict::Prepare(self.enter(id.key(), record, true).into(), outdated)
-            }
-            Err(reason) => Verdict::Refuse(reason),
+            return Err(reason);
         }
-    }
-
-    /// Finds the containers that use each claim. A claim that no pod names is on its way out, in
-    /// case the kubelet has forgotten it; that needs the whole list of pods.
-    pub fn observe_claims(
-        &mut self,
-        directory: &mut Directory,
-        has_every_pod: bool,
-        now: Duration,
-    ) {
-        let (mut assignments, mut names) = (Vec::new(), BTreeMap::new());
-        for tenant in self.tenants.values_mut() {
-            let Some(claim) = &tenant.record.claim else { continue };
-            let mut holders = BTreeSet::new();
-            for (uid, used) in directory.uses_of(&claim.id) {
-                let is_given = |slot: &Slot| {
-                    let mut parts = claim.parts.iter().filter(|part| part.gpu == slot.gpu);
-                    used.is_some_and(|used| {
-                        parts.any(|part| used.request.as_ref().is_none_or(|it| part.answers(it)))
-                    })
-                };
-                let container = used.map(|used| used.container.clone()).unwrap_or_default();
-                let given = tenant.record.slots().filter(is_given);
-                assignments.extend(given.map(|slot| (slot, uid.to_owned(), container.clone())));
-                holders.insert((uid.to_owned(), container));
-            }
-            names.extend(tenant.record.slots().map(|slot| (slot, claim.id.name.clone())));
-            tenant.left_at =
-                (holders.is_empty() && has_every_pod).then(|| tenant.left_at.unwrap_or(now));
-            tenant.holders =
-                holders.into_iter().filter(|(_, container)| !container.is_empty()).collect();
-        }
-        let distinct = BTreeSet::from_iter(assignments).into_iter();
-        directory.claims_changed(
-            distinct
-                .map(|(slot, pod_uid, container)| Assignment { slot, pod_uid, container })
-                .collect(),
-            names,
-        );
+        outdated.iter().for_each(|folder| _ = self.forget(folder));
+        Ok((self.enter(id.key(), record, true), outdated))
     }
 }
 
@@ -236,37 +193,6 @@ fn admit_part(node: &Node, held: &[&Part], result: &Allocated) -> Result<Part, S
     Ok(Part { form: Some(form), slots, memory_bytes, ..part })
 }
 
-/// A container has one shim and one tenant's folder, so one of two claims would go unlimited.
-fn refuse_second_shim(
-    record: Record,
-    others: &[&Record],
-    directory: &Directory,
-) -> Result<Record, String> {
-    let users = |record: &Record| {
-        let uses = record
-            .claim
-            .iter()
-            .filter(|_| record.is_mounted)
-            .flat_map(|claim| directory.uses_of(&claim.id));
-        BTreeSet::from_iter(
-            uses.filter_map(|(uid, used)| Some((uid.to_owned(), used?.container.clone()))),
-        )
-    };
-    let own = users(&record);
-    for other in others {
-        if let Some(((_, container), claim)) =
-            own.intersection(&users(other)).next().zip(other.claim.as_ref())
-        {
-            return Err(format!(
-                "the container {} also has the claim {}, and can have shared GPUs from only one; put both requests in one claim",
-                quote(container),
-                quote(&claim.id.name)
-            ));
-        }
-    }
-    Ok(record)
-}
-
 impl Node {
     /// `folder` is the tenant's, on the host. `exists` is as for [`Self::allocate`].
     pub fn claim_devices(
@@ -288,11 +214,15 @@ impl Node {
         let device = |part: &Part| {
             let missing = || format!("the device {} is not on this node now", quote(&part.device));
             let gpu = self.gpu(&part.gpu).ok_or_else(missing)?;
-            let mut edits = self.edits(&plan.config, &[gpu], "", exists);
+            let mut edits = self.edits(&plan.config.claim_handover, &[gpu], "", exists);
             if let Some((resource, daemon)) =
                 self.mps.daemon_of(&part.gpu).filter(|_| part.is_shared())
             {
                 edits.add_mps(&plan.config.mps_root, resource, daemon.limits(&stakes));
+            }
+            // It goes by ordinal, and a container may have only some of the claim's GPUs.
+            if stakes.len() > 1 {
+                edits.env.remove(MEMORY_VARIABLE);
             }
             if part.is_shared() && record.shim != Shim::Off {
                 edits.add_shim(folder);

@@ -4,6 +4,7 @@ use gpuslice_config::Api;
 use serde_json::Value;
 
 use super::Node;
+use crate::dra::allocation::Allocated;
 use crate::dra::catalog;
 use crate::dra::claim::{Claim, ClaimRef, Part};
 use crate::hardware::Gpu;
@@ -12,10 +13,12 @@ use crate::notice::Notice;
 #[derive(Debug, Default)]
 pub struct Dra {
     claims: Vec<Claim>,
+    /// Of claims that could not be prepared. The scheduler still counts them.
+    refused: Vec<Allocated>,
     /// None until the API server has shown whether it has it.
     pub has_consumable_capacity: Option<bool>,
     /// The scheduler of Kubernetes 1.34 takes a device only if the slice's first would fit the
-    /// request too (kubernetes/kubernetes#133705), so there the roomiest must come first.
+    /// request too, so there the roomiest must come first.
     lists_roomiest_first: bool,
     /// The socket of a device plugin that is not ours, and that could hand out the same GPUs.
     rival: Option<String>,
@@ -23,8 +26,10 @@ pub struct Dra {
 
 impl Node {
     /// Returns whether that is news.
-    pub fn claims_changed(&mut self, claims: Vec<Claim>) -> bool {
-        std::mem::replace(&mut self.dra.claims, claims) != self.dra.claims
+    pub fn claims_changed(&mut self, claims: Vec<Claim>, refused: Vec<Allocated>) -> bool {
+        let is_news = (&claims, &refused) != (&self.dra.claims, &self.dra.refused);
+        (self.dra.claims, self.dra.refused) = (claims, refused);
+        is_news
     }
 
     pub fn rival_seen(&mut self, rival: Option<String>) {
@@ -78,12 +83,19 @@ impl Node {
     /// Its free memory and slots, or none if it has no free slot.
     fn room(&self, gpu: &Gpu) -> Option<(u64, u32)> {
         let (plan, offer) = self.config.plan().zip(self.config.offer(&gpu.uuid))?;
-        let parts = || self.claimed(&gpu.uuid).map(|(_, part)| part);
-        let slots = offer
-            .replicas
-            .checked_sub(parts().map(|part| part.slots).sum())
+        let name = catalog::device_name(gpu);
+        let refused = self.dra.refused.iter().filter(|it| it.device == name && !it.admin_access);
+        let refused = refused.map(|it| it.consumed().ok().flatten().unwrap_or((1, None)));
+        let taken: Vec<_> = self
+            .claimed(&gpu.uuid)
+            .map(|(_, it)| (it.slots, it.memory_bytes))
+            .chain(refused)
+            .collect();
+        let slots = taken
+            .iter()
+            .try_fold(offer.replicas, |free, (slots, _)| free.checked_sub(*slots))
             .filter(|free| *free > 0)?;
-        let claimed = parts().filter_map(|part| part.memory_bytes).sum();
+        let claimed = taken.iter().filter_map(|(_, bytes)| *bytes).fold(0, u64::saturating_add);
         Some((plan.usable_bytes(gpu).unwrap_or(0).saturating_sub(claimed), slots))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuslice_config::{Config, quote};
+use gpuslice_config::{Handover, quote};
 
 use super::Node;
 use crate::handover::{self, Edits, Surroundings};
@@ -57,7 +57,7 @@ impl Node {
             let gpus: Vec<&Gpu> =
                 self.gpus.iter().filter(|gpu| slots.iter().any(|it| it.gpu == gpu.uuid)).collect();
             let grant = folder_name(resource, ids);
-            let mut edits = self.edits(&plan.config, &gpus, &grant, exists);
+            let mut edits = self.edits(&plan.config.handover, &gpus, &grant, exists);
             if let Some((daemon, limits)) = self.mps_terms(&slots) {
                 edits.add_mps(&plan.config.mps_root, daemon, limits);
             }
@@ -70,14 +70,14 @@ impl Node {
 
     pub(crate) fn edits(
         &self,
-        config: &Config,
+        settings: &Handover,
         gpus: &[&Gpu],
         grant: &str,
         exists: &dyn Fn(&str) -> bool,
     ) -> Edits {
         let has_imex_channel = self.host.as_ref().is_some_and(|host| host.has_imex_channel);
         let surroundings = Surroundings { exists, has_imex_channel, cdi_names: &self.cdi.names };
-        handover::edits(&config.handover, gpus, grant, &surroundings)
+        handover::edits(settings, gpus, grant, &surroundings)
     }
 
     /// The resource of the daemon that a holder of these slots is a client of, and its limits.

@@ -272,6 +272,7 @@ impl Register {
         let is_gone = |folder: &String, tenant: &mut Tenant| {
             tenant.left_at.is_some_and(|left_at| now >= left_at + KEPT_FOR)
                 && !has_processes(folder)
+                && tenant.record.claim.is_none()
         };
         self.tenants.extract_if(.., is_gone).map(|(folder, _)| folder).collect()
     }
@@ -282,7 +283,8 @@ impl Register {
         for Tenant { record, .. } in
             self.tenants.values_mut().filter(|it| it.record.follows(config))
         {
-            if !config.needs_shim() {
+            // Nothing would give a claim its shim back, since its containers start unannounced.
+            if !config.needs_shim() && record.claim.is_none() {
                 record.shim = Shim::Off;
             }
             if !config.limits.are_enforced && record.limit == Limit::Enforced {

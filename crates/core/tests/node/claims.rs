@@ -1,7 +1,7 @@
 //! What a claim's allocation comes to, and what is refused although the scheduler allowed it.
 
 use gpuslice_config::{Api, Overrides};
-use gpuslice_core::dra::Verdict;
+use gpuslice_core::dra::allocation::Allocation;
 use gpuslice_core::dra::claim::ClaimRef;
 use gpuslice_core::hardware::{MIB, Memory};
 use gpuslice_core::node::CdiSpecs;
@@ -18,6 +18,7 @@ const DRIVER: &str = "gpu.gpuslice.io";
 struct Driver {
     rig: Rig,
     register: Register,
+    refused: Vec<Allocation>,
 }
 
 fn share(device: &str, slots: u32, memory: &str) -> Value {
@@ -42,25 +43,19 @@ impl Driver {
         node.cluster_probed(true, false);
         let mut rig = Rig { node, now: Duration::ZERO, held: BTreeSet::new() };
         rig.edit(config);
-        Self { rig, register: Register::default() }
+        Self { rig, register: Register::default(), refused: Vec::new() }
     }
 
     fn prepare(&mut self, name: &str, allocation: Value) -> Result<Record, String> {
         let id = ClaimRef { namespace: "team".into(), name: name.into(), uid: name.into() };
         let allocation = serde_json::from_value(allocation).unwrap();
-        let verdict = self.register.prepare_claim(
-            &self.rig.node,
-            &Default::default(),
-            &id,
-            Some(&allocation),
-        );
-        self.rig.node.claims_changed(self.register.claims().cloned().collect());
+        let verdict =
+            self.register.prepare_claim(&self.rig.node, &Default::default(), &id, Ok(&allocation));
+        self.refused.extend(verdict.is_err().then_some(allocation));
+        let refused = self.refused.iter().flat_map(|it| it.ours().cloned()).collect();
+        self.rig.node.claims_changed(self.register.claims().cloned().collect(), refused);
         self.rig.node.advance(self.rig.now);
-        match verdict {
-            Verdict::Prepare(preparation, _) => Ok(preparation.record),
-            Verdict::Refuse(reason) => Err(reason),
-            Verdict::Unknown => unreachable!("the allocation was given"),
-        }
+        verdict.map(|(preparation, _)| preparation.record)
     }
 
     fn take(&mut self, name: &str, result: Value) -> Result<Record, String> {
@@ -112,7 +107,7 @@ fn a_known_claim_keeps_its_terms_and_a_new_one_must_fit_what_is_there_now() {
     driver.rig.edit("version: v1");
     assert_eq!(driver.published(), ["gpu-5"]);
     assert!(driver.take("late", whole("gpu-4")).unwrap_err().contains("claims have left"));
-    assert_eq!(driver.take("first", share("gpu-4", 1, "1Gi")), Ok(first));
+    assert_eq!(driver.take("first", share("gpu-4", 2, "6Gi")), Ok(first));
     assert_eq!(driver.take("whole", whole("gpu-5")).unwrap().shim, Shim::Off);
     assert!(driver.take("late", whole("gpu-5")).unwrap_err().contains("still holds it"));
 
@@ -128,8 +123,33 @@ fn only_on_kubernetes_1_34_do_claims_change_the_order_of_devices() {
     assert_eq!(driver.published(), ["gpu-4", "gpu-5"]);
     driver.rig.node.cluster_probed(true, true);
     assert_eq!(driver.published(), ["gpu-5", "gpu-4"]);
-    driver.take("all-slots", share("gpu-5", 4, "1Gi")).unwrap();
+    // The scheduler counts a claim that is refused here.
+    let bad = json!([{"opaque": {"driver": DRIVER, "parameters": {"priority": "urgent"}}}]);
+    driver
+        .prepare("all-slots", json!({"results": [share("gpu-5", 4, "1Gi")], "config": bad}))
+        .unwrap_err();
     assert_eq!(driver.published(), ["gpu-4", "gpu-5"]);
+}
+
+#[test]
+fn a_claim_that_is_allocated_anew_moves_and_none_loses_its_shim_or_its_gpu() {
+    let mut driver = Driver::new(&sharing(4));
+    driver.take("moved", share("gpu-4", 1, "8Gi")).unwrap();
+    let moved = driver.take("moved", share("gpu-5", 1, "2Gi")).unwrap();
+    assert_eq!((&*moved.shares[0].gpu, moved.shares[0].bytes / MIB), ("G1", 2048));
+    driver.take("next", share("gpu-4", 1, "8Gi")).unwrap();
+
+    driver.rig.edit(&(sharing(4) + "gpuslice: {memory: shared, time: driver}"));
+    driver.register.config_changed(&driver.rig.node.config().plan().unwrap().config);
+    assert!(driver.register.records().all(|(_, record)| record.shim == Shim::Preloaded));
+
+    let device_plugin = Rig::new(2, &sharing(4));
+    let edits =
+        device_plugin.node.claim_devices(&moved, "/folder", &|_| false).unwrap().remove(0).edits;
+    assert_eq!(
+        (edits.cdi_devices, edits.env),
+        (vec!["k8s.device-plugin.nvidia.com/gpu=G1".into()], BTreeMap::new())
+    );
 }
 
 #[test]
@@ -160,13 +180,14 @@ fn parameters_are_checked_and_a_claims_own_come_before_its_classs() {
 }
 
 #[test]
-fn a_claim_that_no_pod_names_goes_but_only_once_every_pod_is_known() {
+fn a_claim_that_no_pod_names_is_doubted_but_only_once_every_pod_is_known() {
     let mut driver = Driver::new(&sharing(4));
     driver.take("forgotten", share("gpu-4", 1, "1Gi")).unwrap();
     let mut gone_by = |has_every_pod, seconds| {
         let now = Duration::from_secs(seconds);
         driver.register.observe_claims(&mut Default::default(), has_every_pod, now);
-        driver.register.take_departed(|_| false, now).len()
+        assert!(driver.register.take_departed(|_| false, now).is_empty());
+        driver.register.take_doubted_claims(now).len()
     };
     assert_eq!(
         [gone_by(false, 0), gone_by(false, 600), gone_by(true, 601), gone_by(true, 661)],
