@@ -202,11 +202,11 @@ impl Release {
     }
 
     pub fn pod(&self) -> Value {
-        get("pods -n kube-system -l app.kubernetes.io/name=gpuslice")["items"][0].take()
+        get("pods -n kube-system -l app.kubernetes.io/name=gpuslice")["items"][0].clone()
     }
 
     pub fn await_ready(&self) {
-        eventually(json!(true), || self.pod()["status"]["containerStatuses"][0]["ready"].take());
+        eventually(json!(true), || self.pod()["status"]["containerStatuses"][0]["ready"].clone());
     }
 
     /// Waits for the new agent.

@@ -4,12 +4,14 @@ mod capability_nodes;
 #[allow(unsafe_code)]
 mod ffi;
 mod instances;
+mod library;
 mod partition;
 mod sampler;
 mod survey;
+mod visits;
 mod xids;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -22,21 +24,13 @@ use tokio::sync::{oneshot, watch};
 use crate::inbox::{Inbox, Input};
 use crate::machine::Machine;
 use crate::processes::Roots;
-use ffi::{Library, Nvml};
+use ffi::Nvml;
+use library::open;
 use sampler::Sampler;
 use survey::Roll;
+pub use visits::{ComputeModes, MemoryGauge, check};
 use xids::{Seen, Xids};
 
-const LIBRARY: &str = "libnvidia-ml.so.1";
-/// Under a driver root.
-const LIBRARY_FOLDERS: [&str; 6] = [
-    "usr/lib64",
-    "usr/lib/x86_64-linux-gnu",
-    "usr/lib/aarch64-linux-gnu",
-    "lib64",
-    "lib/x86_64-linux-gnu",
-    "lib/aarch64-linux-gnu",
-];
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// Also the longest that a command waits to be seen.
@@ -259,80 +253,4 @@ impl Monitor {
         }
         Phase::Watching
     }
-}
-
-/// Why NVML cannot be used here, if it cannot.
-pub fn check(machine_root: &Path) -> Result<(), String> {
-    open(Path::new("/"), &Machine { root: machine_root.into() }).map(drop)
-}
-
-/// Reads one GPU's memory, outside the agent.
-pub struct MemoryGauge(Nvml, u32);
-
-impl MemoryGauge {
-    pub fn open(machine_root: &Path, index: u32) -> Result<Self, String> {
-        let nvml = open(Path::new("/"), &Machine { root: machine_root.into() })?;
-        nvml.device(index)
-            .map(drop)
-            .map_err(|error| format!("there is no GPU {index}: {error}"))?;
-        Ok(Self(nvml, index))
-    }
-
-    /// Its UUID and product name.
-    pub fn identity(&self) -> Option<(String, String)> {
-        let device = self.0.device(self.1).ok()?;
-        self.0.uuid(device).ok().zip(self.0.name(device).ok())
-    }
-
-    pub fn used_bytes(&self) -> Option<u64> {
-        self.0.load(self.0.device(self.1).ok()?, &Default::default()).memory_used_bytes
-    }
-}
-
-/// Sets a GPU's compute mode, with NVML open only meanwhile.
-pub struct ComputeModes {
-    pub driver_root: PathBuf,
-    pub machine: Machine,
-}
-
-impl ComputeModes {
-    pub const EXCLUSIVE: u32 = ffi::EXCLUSIVE_PROCESS;
-
-    /// None for a GPU that does not answer.
-    pub fn get(&self, uuid: &str) -> Result<Option<u32>, String> {
-        let nvml = open(&self.driver_root, &self.machine)?;
-        Ok(nvml.device_with_uuid(uuid).and_then(|device| nvml.compute_mode(device).ok()))
-    }
-
-    pub fn set(&self, uuid: &str, mode: u32) -> Result<(), String> {
-        let nvml = open(&self.driver_root, &self.machine)?;
-        let Some(device) = nvml.device_with_uuid(uuid) else { return Ok(()) };
-        match nvml.set_compute_mode(device, mode) {
-            // In MIG mode it has none to put back.
-            Err(error) if error.code == ffi::code::NOT_SUPPORTED && mode != Self::EXCLUSIVE => {
-                Ok(())
-            }
-            set => set.map_err(|error| {
-                format!("cannot set the compute mode of {uuid}, which needs privilege: {error}")
-            }),
-        }
-    }
-}
-
-fn open(driver_root: &Path, machine: &Machine) -> Result<Nvml, String> {
-    let library = Library::load(Path::new(LIBRARY)).or_else(|cause| {
-        let mut candidates =
-            LIBRARY_FOLDERS.iter().map(|folder| driver_root.join(folder).join(LIBRARY));
-        candidates.find(|path| path.exists()).map_or(Err(cause), |path| Library::load(&path))
-    });
-    let library = library.map_err(|cause| {
-        let advice = match machine.epoch().driver_load {
-            Some(_) => "The NVIDIA driver is loaded, so this container lacks the NVIDIA container runtime: set the chart's runtimeClassName",
-            None => "No NVIDIA driver is loaded: install it. Without a GPU, try `gpuslice demo`",
-        };
-        format!("cannot load NVML ({cause}), on the library path or under {}. {advice}", driver_root.display())
-    })?;
-    library.init().map_err(|error| {
-        format!("NVML cannot start: {error}. Check that `nvidia-smi` works on this node")
-    })
 }

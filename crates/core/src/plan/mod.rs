@@ -1,22 +1,21 @@
 //! Which resource, and how many slots, a config gives each device.
 
+mod limits;
 mod naming;
+mod rules;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpuslice_config::{
-    Api, Config, DeviceRef, Devices, Diagnostic, Method, Overrides, Profile, Report, Requests,
-    Rule, closest, quote,
+    Api, Config, Diagnostic, Method, Overrides, Profile, Report, Requests, quote,
 };
 
 use crate::hardware::Gpu;
+pub use limits::device_list_bytes;
+use limits::{check_mps, check_sizes};
 pub use naming::mig_name;
+use rules::{matches_nothing, matching, refuse_overlap};
 
-/// The largest gRPC message that the kubelet accepts.
-const LARGEST_DEVICE_LIST: u64 = 4 << 20;
-/// A listed device less its ID: field tags, lengths, `Unhealthy` and one NUMA node.
-pub const LIST_BYTES_PER_DEVICE: u64 = 21;
-const MOST_ADVISABLE_SLOTS: u32 = 48;
 /// These drive a workstation's screen.
 const DISPLAY_MODELS: [&str; 2] = ["DGX Display", "NVIDIA DGX Display"];
 
@@ -172,168 +171,4 @@ impl Plan {
 
 pub fn is_display(gpu: &Gpu) -> bool {
     DISPLAY_MODELS.contains(&gpu.product.as_str())
-}
-
-fn matching<'a>(
-    rule: &Rule,
-    named: &[(&'a Gpu, String)],
-    all: &[Gpu],
-    report: &mut Report,
-) -> Vec<&'a Gpu> {
-    let candidates = named.iter().filter(|(_, name)| *name == rule.name).map(|(gpu, _)| *gpu);
-    let listed = match &rule.devices {
-        Devices::All => return candidates.collect(),
-        Devices::First(count) => {
-            // A GPU too broken to identify keeps its place, or the rule would pass to a neighbour.
-            let unidentified_before = |gpu: &Gpu| {
-                (0..gpu.index).filter(|index| all.iter().all(|it| it.index != *index)).count()
-            };
-            let first = candidates
-                .enumerate()
-                .filter(|(place, gpu)| place + unidentified_before(gpu) < *count as usize);
-            return first.map(|(_, gpu)| gpu).collect();
-        }
-        Devices::Listed(listed) => listed,
-    };
-    let is = |device: &DeviceRef, gpu: &Gpu| match device {
-        DeviceRef::Index(index) => *index == gpu.index,
-        DeviceRef::Uuid(uuid) => uuid.eq_ignore_ascii_case(gpu.card()),
-        DeviceRef::Mig(id) => id.eq_ignore_ascii_case(&gpu.uuid) || *id == gpu.place(),
-    };
-    let matched: Vec<_> =
-        candidates.filter(|gpu| listed.iter().any(|device| is(device, gpu))).collect();
-    if !matched.is_empty() {
-        for absent in listed.iter().filter(|device| !matched.iter().any(|gpu| is(device, gpu))) {
-            let message = format!("`devices` lists {absent}, which is not a `{}` here", rule.name);
-            report.warn(Diagnostic::new(
-                rule.line,
-                message,
-                "ignore this if it is meant for other nodes",
-            ));
-        }
-    }
-    matched
-}
-
-fn matches_nothing(rule: &Rule, named: &[(&Gpu, String)]) -> Diagnostic {
-    let mut present = BTreeMap::<&str, Vec<String>>::new();
-    for (gpu, name) in named {
-        let kind = gpu.instance.as_ref().map_or(&gpu.product, |instance| &instance.profile);
-        present.entry(name).or_default().push(format!("{} ({})", gpu.place(), quote(kind)));
-    }
-    let listing: Vec<_> =
-        present.iter().map(|(name, gpus)| format!("`{name}` on GPU {}", gpus.join(", "))).collect();
-    let here = if listing.is_empty() { "no GPU to offer".to_owned() } else { listing.join("; ") };
-    let help = match closest(&rule.name, present.keys().copied()) {
-        Some(near) if near == rule.name => format!("check `devices`: this node has {here}"),
-        Some(near) => format!("did you mean `{near}`?"),
-        None => format!("this node has {here}"),
-    };
-    Diagnostic::new(
-        rule.line,
-        format!("the sharing rule for `{}` matches no device", rule.name),
-        help,
-    )
-}
-
-fn refuse_overlap(earlier: &Rule, later: &Rule, gpu: &Gpu, report: &mut Report) {
-    // A rule for every device overlaps on any hardware, which reading the config has reported.
-    if earlier.devices != Devices::All && later.devices != Devices::All {
-        let other =
-            earlier.line.map_or("an earlier one".into(), |line| format!("the one on line {line}"));
-        let message = format!("this rule overlaps {other}: both match GPU {}", gpu.place());
-        report.error(Diagnostic::new(
-            later.line,
-            message,
-            "list each GPU under `devices` in one rule only",
-        ));
-    }
-}
-
-fn check_mps(
-    gpus: &[Gpu],
-    offers: &BTreeMap<String, Offer>,
-    rule_of: &BTreeMap<&str, &Rule>,
-    report: &mut Report,
-) {
-    for gpu in gpus {
-        let offer = offers.get(&gpu.uuid).filter(|offer| offer.method == Some(Method::Mps));
-        let Some((offer, rule)) = offer.zip(rule_of.get(&*gpu.uuid)) else { continue };
-        let most = if gpu.compute_capability.is_some_and(|it| it < (7, 0)) { 16 } else { 48 };
-        let is_unlike =
-            |other: &Offer| other.resource == offer.resource && other.method != offer.method;
-        let (line, message, help) = if gpu.instance.is_some() {
-            let message = format!("MPS cannot share the MIG instances of GPU {}", gpu.index);
-            (rule.line, message, "share them by `timeSlicing`, or turn MIG off")
-        } else if offer.replicas > most {
-            let message = format!(
-                "MPS serves at most {most} clients on a {}, not {}",
-                quote(&gpu.product),
-                offer.replicas
-            );
-            (rule.replicas_line, message, "lower `replicas`, or share by `timeSlicing`")
-        } else if offers.values().any(is_unlike) {
-            let message = format!(
-                "`{}` is shared by MPS on some GPUs here and not on others",
-                offer.resource
-            );
-            (rule.line, message, "a client sees only its daemon's GPUs; give the rule a `rename`")
-        } else {
-            continue;
-        };
-        report.error(Diagnostic::new(line, message, help));
-    }
-}
-
-fn check_sizes(
-    offers: &BTreeMap<String, Offer>,
-    rule_of: &BTreeMap<&str, &Rule>,
-    report: &mut Report,
-) {
-    let mut by_resource = BTreeMap::<&str, Vec<(&String, u32)>>::new();
-    for (uuid, offer) in offers {
-        by_resource.entry(&offer.resource).or_default().push((uuid, offer.replicas));
-    }
-    let line_of = |uuid: &str| rule_of.get(uuid).and_then(|rule| rule.replicas_line);
-    for (resource, gpus) in by_resource {
-        let Some(&(densest, most)) = gpus.iter().max_by_key(|(_, replicas)| replicas) else {
-            continue;
-        };
-        let bytes: u64 =
-            gpus.iter().map(|(uuid, replicas)| device_list_bytes(uuid, *replicas)).sum();
-        if bytes > LARGEST_DEVICE_LIST {
-            let message = format!(
-                "`replicas: {most}` makes the device list of `{resource}` {bytes} bytes, past the kubelet's 4 MiB"
-            );
-            let help = format!(
-                "lower `replicas`; more than {MOST_ADVISABLE_SLOTS} a GPU is rarely of use"
-            );
-            report.error(Diagnostic::new(line_of(densest), message, help));
-            continue;
-        }
-        for (uuid, replicas) in gpus.iter().filter(|(_, replicas)| *replicas > MOST_ADVISABLE_SLOTS)
-        {
-            let message =
-                format!("{replicas} slots on one GPU is more than {MOST_ADVISABLE_SLOTS}");
-            let help =
-                "every busy pod takes GPU memory and a turn; lower `replicas` unless most are idle";
-            report.warn(Diagnostic::new(line_of(uuid), message, help));
-        }
-        if most > 1 && gpus.iter().any(|(_, replicas)| *replicas == 1) {
-            let message =
-                format!("`{resource}` is a slot on some GPUs here and a whole GPU on others");
-            let help = "pods cannot choose between them; give the rule a `rename`";
-            report.warn(Diagnostic::new(line_of(densest), message, help));
-        }
-    }
-}
-
-/// The most that one GPU's slots take in a ListAndWatch message, found without building them.
-pub fn device_list_bytes(uuid: &str, replicas: u32) -> u64 {
-    let (replicas, bare) = (u64::from(replicas), LIST_BYTES_PER_DEVICE + uuid.len() as u64);
-    if replicas == 1 {
-        return bare;
-    }
-    let further_digits: u64 = (1..10).map(|power| replicas.saturating_sub(10u64.pow(power))).sum();
-    replicas * (bare + "::0".len() as u64) + further_digits
 }
