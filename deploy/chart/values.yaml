@@ -132,10 +132,9 @@ affinity: {}
 tolerations:
   - {key: CriticalAddonsOnly, operator: Exists}
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-# The next agent starts beside the old one, and takes over the moment that ends.
+# With rollingUpdate.maxSurge, the next agent starts beside the old one and takes over as that ends.
 updateStrategy:
   type: RollingUpdate
-  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
 # Refuses an agent's changes to other nodes and their ResourceSlices. Needs Kubernetes 1.30, and is left out before that.
 confineToOwnNode: true
 # Runs a Job after `helm uninstall` that takes the agents' labels off the Nodes.

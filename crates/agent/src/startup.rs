@@ -33,10 +33,10 @@ use crate::{Options, config_watch, control, http, kubelet_records, programs, run
 const PROFILE_LABEL_PATIENCE: Duration = Duration::from_secs(3);
 
 pub async fn run(options: Options) -> Result<()> {
-    let clock = Instant::now();
+    
     // Read before signals are caught, so that one can end a read that never returns.
-    let config = options.config_file.map(|path| (Raw::read(&path), path));
-    let layouts = options.layouts_file.map(|path| (Raw::read(&path), path));
+    let config = options.config_file.clone().map(|path| (Raw::read(&path), path));
+    let layouts = options.layouts_file.clone().map(|path| (Raw::read(&path), path));
     let (inbox, mut inputs) = Inbox::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::quit()] {
         let (mut signals, inbox) = (signal(kind)?, inbox.clone());
@@ -48,11 +48,11 @@ pub async fn run(options: Options) -> Result<()> {
     let serve_http = || http::serve(&options.listen, options.dcgm_metrics, inbox.clone());
     if options.takes_over {
         serve_http().await?;
-        if !succession::stand_by(&options.state_dir, options.node_name.as_ref(), &mut inputs).await
-        {
+        if !succession::stand_by(&options, config.as_ref().map(|(raw, _)| raw), &mut inputs).await? {
             return Ok(());
         }
     }
+    let clock = Instant::now();
     let (keeper, mut remembered) = Keeper::start(&options.state_dir, &inbox)?;
     if !options.takes_over {
         serve_http().await?;

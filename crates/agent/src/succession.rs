@@ -3,40 +3,59 @@
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::path::Path;
+
 use std::time::Duration;
 
+use anyhow::{Result, anyhow, ensure};
+use gpuslice_config::{Diagnostic, Raw, Source};
+use gpuslice_core::in_force::InForce;
 use gpuslice_core::node::Node;
 use gpuslice_core::status::Status;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tracing::{info, warn};
 
+use crate::Options;
 use crate::http::Overview;
+use crate::machine::Machine;
 use crate::inbox::Input;
 use crate::state_folder::{OpenError, StateFolder};
 
 const POLL: Duration = Duration::from_millis(5);
 
+/// Keeps an agent that could not serve from having a working one ended for it.
+fn check_fitness(options: &Options, config: Option<&Result<Raw, Diagnostic>>) -> Result<()> {
+    let mut source = InForce::new(options.overrides.clone(), options.selection.clone(), None);
+    if let Some(raw) = config {
+        let is_empty = matches!(raw, Ok(Raw::Folder(files)) if files.is_empty());
+        raw.clone().and_then(|raw| Source::new(&raw)).map_err(|problem| anyhow!("{problem}"))?;
+        ensure!(!is_empty, "there are no profiles");
+        source.set_source(raw.clone());
+    }
+    let machine = Machine { root: options.machine_root.clone() };
+    if options.idle_without_gpus && !machine.has_nvidia_gpu() {
+        return Ok(());
+    }
+    let driver_root = source.before_hardware().driver.container_root;
+    crate::nvml::check_under(driver_root.as_ref(), &machine).map_err(|cause| anyhow!(cause))
+}
+
 /// Waits for the agent that has the state folder to end, and is ready meanwhile, since that is what
 /// lets a DaemonSet end it. Returns false if told to stop first.
-pub async fn stand_by(
-    state_dir: &Path,
-    node: Option<&String>,
-    inputs: &mut UnboundedReceiver<Input>,
-) -> bool {
-    let is_taken = || matches!(StateFolder::open(state_dir), Err(OpenError::InUse(_)));
+pub async fn stand_by(options: &Options, config: Option<&Result<Raw, Diagnostic>>, inputs: &mut UnboundedReceiver<Input>) -> Result<bool> {
+    let is_taken = || matches!(StateFolder::open(&options.state_dir), Err(OpenError::InUse(_)));
     if is_taken() {
+        check_fitness(options, config)?;
         info!("standing by for the earlier agent to end");
     }
     let nothing =
         Node::new(Default::default(), Default::default(), Default::default(), Default::default());
     while is_taken() {
         match tokio::time::timeout(POLL, inputs.recv()).await {
-            Ok(None | Some(Input::Stop)) => return false,
+            Ok(None | Some(Input::Stop)) => return Ok(false),
             Ok(Some(Input::Overview(reply))) => {
                 _ = reply.send(Overview {
                     version: env!("CARGO_PKG_VERSION"),
-                    node: node.cloned(),
+                    node: options.node_name.clone(),
                     ready: true,
                     problems: Vec::new(),
                     driver: "standby",
@@ -49,11 +68,7 @@ pub async fn stand_by(
                 });
             }
             Ok(Some(Input::Usage(reply))) => _ = reply.send(Default::default()),
-            Ok(Some(_)) | Err(_) => {}
-        }
-    }
-    true
-}
+            Ok(Some(_)) | Err(_) => {} } } Ok(true) }
 
 /// Tells systemd that units which wait for this one may start.
 pub fn tell_systemd() {

@@ -1,4 +1,4 @@
-{{- if and .Values.confineToOwnNode (semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version) }}
+{{- if and (ne (toString .Values.confineToOwnNode) "false") (semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version) }}
 {{- $name := print (include "gpuslice.fullname" .) "-own-node" }}
 {{- $metadata := set (include "gpuslice.metadata" . | fromYaml) "name" $name }}
 {{- $account := printf "system:serviceaccount:%s:%s" .Release.Namespace (include "gpuslice.fullname" .) }}

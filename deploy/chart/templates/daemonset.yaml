@@ -5,6 +5,7 @@
 {{- $needs := include "gpuslice.needs" . | fromJson }}
 {{- $simulatorDir := include "gpuslice.simulatorDir" . }}
 {{- $readOnly := dict "readOnly" true }}
+{{- $surges := not (has (toString (dig "rollingUpdate" "maxSurge" 0 $values.updateStrategy)) (list "0" "0%")) }}
 {{- $folders := concat (list
   (dict "name" "device-plugins" "path" (print $values.kubeletDir "/device-plugins") "at" "/var/lib/kubelet/device-plugins" "type" "Directory")
   (dict "name" "pod-resources" "path" (print $values.kubeletDir "/pod-resources") "at" "/var/lib/kubelet/pod-resources" "type" "Directory" "mount" $readOnly)
@@ -55,7 +56,7 @@ spec:
   selector:
     matchLabels:
       {{- include "gpuslice.selector" . | nindent 6 }}
-  updateStrategy: {{ eq (toString $values.updateStrategy.type) "OnDelete" | ternary (dict "type" "OnDelete") $values.updateStrategy | toJson }}
+  updateStrategy: {{ merge (deepCopy $values.updateStrategy) ($surges | ternary (dict "rollingUpdate" (dict "maxUnavailable" "0%")) dict) | toJson }}
   template:
     metadata:
       labels:
@@ -78,7 +79,9 @@ spec:
           args:
             - --listen={{ $values.port }}
             - --idle-without-gpus
+            {{- if $surges }}
             - --take-over
+            {{- end }}
             - --owner={{ include "gpuslice.owner" . }}
             {{- if ne $values.stateDir "/var/lib/gpuslice" }}
             - {{ print "--host-state-dir=" $values.stateDir | quote }}

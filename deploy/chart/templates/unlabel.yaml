@@ -1,4 +1,4 @@
-{{- if .Values.unlabelOnUninstall }}
+{{- if ne (toString .Values.unlabelOnUninstall) "false" }}
 {{- $name := print (include "gpuslice.fullname" . | trunc 55 | trimSuffix "-") "-unlabel" }}
 {{- /* It runs once the agents' own rights are gone, so none can put a label back. */}}
 {{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded,hook-failed" }}
@@ -23,7 +23,8 @@ subjects:
 ---
 apiVersion: batch/v1
 kind: Job
-metadata: {{ toJson $namespaced }}
+# One that fails stays, to be looked at.
+metadata: {{ merge (dict "annotations" (dict "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded")) $namespaced | toJson }}
 spec:
   backoffLimit: 2
   activeDeadlineSeconds: 240

@@ -5,10 +5,9 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::cluster::*;
-use crate::limits::{ask, limiting, machine};
-use crate::methods::start_cuda_pod;
+use crate::limits::{ask, limiting, machine, start, workload};
 
-/// A pod that has a limit, and what shows that it is still the same process.
+/// A pod that holds part of its budget, and what shows that it is still the same process.
 struct Witness(String);
 
 fn identity() -> String {
@@ -17,14 +16,16 @@ fn identity() -> String {
 
 impl Witness {
     fn start() -> Self {
-        start_cuda_pod("witness");
+        start("witness", json!({}), &[], workload("main", 1, &["--stay", "take linear 2000"]));
+        await_phase("witness", "Running");
+        eventually(Ok("ok".into()), || attempt("kubectl logs witness", ""));
         Self(identity())
     }
 
     #[track_caller]
     fn is_unharmed(&self) {
         eventually(true, || attempt("kubectl exec witness -- gpuslice --version", "").is_ok());
-        assert_eq!(ask("witness", "total\ntake linear 3000\ntake linear 1000"), "3712 ok error 2");
+        assert_eq!(ask("witness", "total\ntake linear 1000\ntake linear 1000"), "3712 ok error 2");
         assert_eq!(identity(), self.0);
     }
 }

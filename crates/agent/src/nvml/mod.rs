@@ -28,7 +28,7 @@ use ffi::Nvml;
 use library::open;
 use sampler::Sampler;
 use survey::Roll;
-pub use visits::{ComputeModes, MemoryGauge, check};
+pub use visits::{ComputeModes, MemoryGauge, check, check_under};
 use xids::{Seen, Xids};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);

@@ -1,4 +1,4 @@
-//! Brief uses of NVML by commands other than the agent.
+//! Brief uses of NVML, outside the thread that watches the GPUs.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,10 @@ use crate::machine::Machine;
 
 /// Why NVML cannot be used here, if it cannot.
 pub fn check(machine_root: &Path) -> Result<(), String> {
-    open(Path::new("/"), &Machine { root: machine_root.into() }).map(drop)
+    check_under(Path::new("/"), &Machine { root: machine_root.into() }) }
+
+pub fn check_under(driver_root: &Path, machine: &Machine) -> Result<(), String> {
+    open(driver_root, machine).map(drop)
 }
 
 /// Reads one GPU's memory, outside the agent.

@@ -53,10 +53,10 @@ async fn unlabel(Args { owner, gke_labels, partition }: &Args) -> Result<usize> 
             );
             let (name, patch) =
                 (node.name_any(), Patch::Merge(json!({"metadata": {"labels": labels}})));
-            nodes
-                .patch(&name, &Default::default(), &patch)
-                .await
-                .with_context(|| format!("cannot change the Node {name}"))
+            match nodes.patch(&name, &Default::default(), &patch).await {
+                Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+                patched => patched.map(drop).with_context(|| format!("cannot change the Node {name}")),
+            }
         });
         count += futures_util::future::try_join_all(patches).await?.len();
         page.continue_token = found.metadata.continue_.filter(|token| !token.is_empty());

@@ -16,8 +16,13 @@ pub fn of_status(status: &Value) -> Vec<Finding> {
             "Check the address and port.",
         )];
     }
-    if matches!(text(status, "/driver"), "no_gpus" | "standby") {
-        return Vec::new();
+    match text(status, "/driver") {
+        "no_gpus" => return Vec::new(),
+        "standby" => {
+            let fix = "That is usual for a moment in an upgrade. If it lasts, remove the other release or the systemd unit.";
+            return vec![Finding::warning("standby", "the agent waits for another to end", fix)];
+        }
+        _ => {}
     }
     let mut findings = of_config(status);
     for problem in items(status, "/problems").iter().filter_map(Value::as_str) {
