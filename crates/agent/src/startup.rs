@@ -33,7 +33,6 @@ use crate::{Options, config_watch, control, http, kubelet_records, programs, run
 const PROFILE_LABEL_PATIENCE: Duration = Duration::from_secs(3);
 
 pub async fn run(options: Options) -> Result<()> {
-    
     // Read before signals are caught, so that one can end a read that never returns.
     let config = options.config_file.clone().map(|path| (Raw::read(&path), path));
     let layouts = options.layouts_file.clone().map(|path| (Raw::read(&path), path));
@@ -48,7 +47,8 @@ pub async fn run(options: Options) -> Result<()> {
     let serve_http = || http::serve(&options.listen, options.dcgm_metrics, inbox.clone());
     if options.takes_over {
         serve_http().await?;
-        if !succession::stand_by(&options, config.as_ref().map(|(raw, _)| raw), &mut inputs).await? {
+        if !succession::stand_by(&options, config.as_ref().map(|(raw, _)| raw), &mut inputs).await?
+        {
             return Ok(());
         }
     }

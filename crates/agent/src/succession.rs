@@ -16,8 +16,8 @@ use tracing::{info, warn};
 
 use crate::Options;
 use crate::http::Overview;
-use crate::machine::Machine;
 use crate::inbox::Input;
+use crate::machine::Machine;
 use crate::state_folder::{OpenError, StateFolder};
 
 const POLL: Duration = Duration::from_millis(5);
@@ -41,7 +41,11 @@ fn check_fitness(options: &Options, config: Option<&Result<Raw, Diagnostic>>) ->
 
 /// Waits for the agent that has the state folder to end, and is ready meanwhile, since that is what
 /// lets a DaemonSet end it. Returns false if told to stop first.
-pub async fn stand_by(options: &Options, config: Option<&Result<Raw, Diagnostic>>, inputs: &mut UnboundedReceiver<Input>) -> Result<bool> {
+pub async fn stand_by(
+    options: &Options,
+    config: Option<&Result<Raw, Diagnostic>>,
+    inputs: &mut UnboundedReceiver<Input>,
+) -> Result<bool> {
     let is_taken = || matches!(StateFolder::open(&options.state_dir), Err(OpenError::InUse(_)));
     if is_taken() {
         check_fitness(options, config)?;
@@ -68,7 +72,11 @@ pub async fn stand_by(options: &Options, config: Option<&Result<Raw, Diagnostic>
                 });
             }
             Ok(Some(Input::Usage(reply))) => _ = reply.send(Default::default()),
-            Ok(Some(_)) | Err(_) => {} } } Ok(true) }
+            Ok(Some(_)) | Err(_) => {}
+        }
+    }
+    Ok(true)
+}
 
 /// Tells systemd that units which wait for this one may start.
 pub fn tell_systemd() {

@@ -1,4 +1,7 @@
 //! The agent's memory over 10,000 tenant lifetimes, each with a budget, turns and a process.
+//!
+//! The simulator, inside the agent's process, keeps every process's history. So an agent on the same
+//! machine that has no tenants is measured too, and only growth beyond its own is judged.
 
 use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
@@ -29,21 +32,23 @@ async fn main() -> Result<ExitCode> {
     let kubelet = Kubelet::start(&folder.join("kubelet"))?;
     std::fs::write(folder.join("config"), CONFIG)?;
     let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
-    let words = format!(
-        "sim --gpus {HARDWARE} --dir=machine -- {BINARY} agent --kubelet-dir=kubelet --state-dir=state --config-file=config --listen={address}"
-    );
-    let mut command = Command::new(BINARY);
-    let agent = Running(
+    let start = |flags: String| {
+        let mut command = Command::new(BINARY);
         command
-            .args(words.split(' '))
-            .current_dir(folder)
-            .env_clear()
-            .stderr(Stdio::null())
-            .spawn()?,
-    );
+            .args(["sim", "--gpus", HARDWARE, "--dir=machine", "--", BINARY, "agent"])
+            .args(flags.split(' '));
+        command.current_dir(folder).env_clear().stderr(Stdio::null()).spawn().map(Running)
+    };
+    let agent = start(format!(
+        "--kubelet-dir=kubelet --state-dir=state --config-file=config --listen={address}"
+    ))?;
     kubelet.wait_until(|records| records.allocatable(GPU) == 384).await?;
 
-    println!("Simulator, {HARDWARE}\n{:>10}{:>15}", "lifetimes", "resident, MiB");
+    let baseline = start("--standalone --state-dir=baseline --listen=127.0.0.1:0".into())?;
+    println!(
+        "Simulator, {HARDWARE}\n{:>10}{:>15}{:>18}",
+        "lifetimes", "resident, MiB", "with no tenants"
+    );
     let mut sizes = Vec::new();
     for first in (0..LIFETIMES).step_by(AT_ONCE as usize) {
         let round = first..first + AT_ONCE;
@@ -57,18 +62,20 @@ async fn main() -> Result<ExitCode> {
         }
         await_metered(&address, &format!("pod=\"round-{first}-")).await?;
         if round.end.is_multiple_of(SETTLED) {
-            let size = agent.resident_mib()?;
-            println!("{:>10}{size:>15.1}", round.end);
-            sizes.push(size);
+            let (size, without) = (agent.resident_mib()?, baseline.resident_mib()?);
+            println!("{:>10}{size:>15.1}{without:>18.1}", round.end);
+            sizes.push((size, without));
         }
         for number in round {
             machine.change(Change::Exit { pid: FIRST_PID + number })?;
             kubelet.finish(&format!("round-{first}-{number}"));
         }
     }
-    let is_flat = sizes.iter().all(|size| *size <= 1.1 * sizes[0]);
+    let (first, first_without) = sizes[0];
+    let is_flat =
+        sizes.iter().all(|(size, without)| size - (without - first_without) <= 1.05 * first);
     println!(
-        "within a tenth of its size after {SETTLED}: {}",
+        "beyond that, within 5% of its size after {SETTLED}: {}",
         if is_flat { "met" } else { "MISSED" }
     );
     Ok(if is_flat { ExitCode::SUCCESS } else { ExitCode::FAILURE })

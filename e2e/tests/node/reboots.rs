@@ -154,7 +154,9 @@ fn under_dra_bare_pods_come_back_even_with_the_daemon_set() {
 fn with_a_surge_the_next_agent_starts_before_the_last_ends() {
     let release = Release::simulating("T4", &format!("replicas=4,simulator.hostDir={}", machine()));
     for (round, surge) in [1, 0, 1, 0, 1, 0].into_iter().enumerate() {
-        release.upgrade(&format!("updateStrategy.rollingUpdate.maxSurge={surge},podLabels.round=r{round}"));
+        release.upgrade(&format!(
+            "updateStrategy.rollingUpdate.maxSurge={surge},podLabels.round=r{round}"
+        ));
         eventually(true, || release.status()["ready"] == true);
         let log = run("kubectl logs -n kube-system daemonset/gpuslice");
         assert_eq!(log.contains("standing by"), surge == 1);

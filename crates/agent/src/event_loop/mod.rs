@@ -291,7 +291,8 @@ impl Agent {
             );
         }
         self.node.take_notices().into_iter().for_each(|notice| self.announce(notice));
-        if matches!(self.driver, DriverState::Watching { .. } | DriverState::NoGpus) && self.node.is_settled()
+        if matches!(self.driver, DriverState::Watching { .. } | DriverState::NoGpus)
+            && self.node.is_settled()
             && std::mem::take(&mut self.awaited.by_systemd)
         {
             crate::succession::tell_systemd();

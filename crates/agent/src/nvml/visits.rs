@@ -8,7 +8,8 @@ use crate::machine::Machine;
 
 /// Why NVML cannot be used here, if it cannot.
 pub fn check(machine_root: &Path) -> Result<(), String> {
-    check_under(Path::new("/"), &Machine { root: machine_root.into() }) }
+    check_under(Path::new("/"), &Machine { root: machine_root.into() })
+}
 
 pub fn check_under(driver_root: &Path, machine: &Machine) -> Result<(), String> {
     open(driver_root, machine).map(drop)

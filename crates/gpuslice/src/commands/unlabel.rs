@@ -55,7 +55,9 @@ async fn unlabel(Args { owner, gke_labels, partition }: &Args) -> Result<usize> 
                 (node.name_any(), Patch::Merge(json!({"metadata": {"labels": labels}})));
             match nodes.patch(&name, &Default::default(), &patch).await {
                 Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
-                patched => patched.map(drop).with_context(|| format!("cannot change the Node {name}")),
+                patched => {
+                    patched.map(drop).with_context(|| format!("cannot change the Node {name}"))
+                }
             }
         });
         count += futures_util::future::try_join_all(patches).await?.len();

@@ -28,8 +28,9 @@ async fn silent_and_endless_http_clients_are_dropped_and_keep_nobody_out() {
     assert!(descriptors() <= before + 140);
 
     let mut endless = TcpStream::connect(&address).unwrap();
-    _ = endless
-        .write_all(format!("GET /metrics HTTP/1.1\r\nCookie: {}\r\n\r\n", "a".repeat(100_000)).as_bytes());
+    _ = endless.write_all(
+        format!("GET /metrics HTTP/1.1\r\nCookie: {}\r\n\r\n", "a".repeat(100_000)).as_bytes(),
+    );
     assert!(!last_words(&endless).contains("gpuslice"));
     assert_eq!(last_words(&silent[399]), "");
 }
@@ -38,7 +39,8 @@ async fn silent_and_endless_http_clients_are_dropped_and_keep_nobody_out() {
 async fn the_next_agent_is_ready_beside_the_old_one_and_takes_over_its_faults() {
     let node = Node::serving("2xT4", &sharing(2)).await;
     let mut unfit = gpuslice("agent --take-over --state-dir state --listen 127.0.0.1:0");
-    let refusal = outcome(unfit.arg("--config-file=absent").current_dir(node.path(""))).unwrap_err();
+    let refusal =
+        outcome(unfit.arg("--config-file=absent").current_dir(node.path(""))).unwrap_err();
     assert!(refusal.contains("cannot read absent"), "{refusal}");
     let log = std::fs::File::create(node.path("next")).unwrap();
     let _next = Running(node.agent_command("--take-over").stderr(log).spawn().unwrap());
