@@ -173,3 +173,30 @@ fn a_lone_tenant_is_free_until_another_has_work() {
     assert_eq!(gates(ALONE_AFTER + 2 * STEP), [Gate::Free, Gate::Paced]);
     assert!(gates(2 * SECOND + 2 * STEP).contains(&Gate::Closed));
 }
+
+/// How many leases in a row the second tenant gets after a round with `running` processes of each,
+/// in which they are found to have `ran` so long.
+fn leases_after_settling(running: [u32; 2], ran: [u64; 2]) -> u64 {
+    const ROUND: u64 = 12 * LEASE;
+    let mut arbiter = Arbiter::default();
+    (0..2).for_each(|id| arbiter.join(id, 1, Normal));
+    arbiter.step(0, |id, _| Some(Activity { running: running[id as usize], is_waiting: true }));
+    arbiter.settle(ROUND, |_| 0);
+    arbiter.settle(ROUND, |id| ran[id as usize] * LEASE);
+    let is_the_seconds = |lease: &u64| {
+        // Each pauses first, as one that waits for its kernels does.
+        let now = ROUND + lease * LEASE;
+        arbiter.step(now, |_, _| Some(Activity::default()));
+        arbiter.step(now, |_, _| Some(Activity { running: 0, is_waiting: true }));
+        arbiter.gates().any(|(id, gate, _)| id == 1 && gate == Gate::Paced)
+    };
+    (0..100).take_while(is_the_seconds).count() as u64
+}
+
+#[test]
+fn overlapping_time_is_settled_by_what_was_measured_and_no_other_time_is() {
+    assert_eq!(leases_after_settling([1, 1], [6, 6]), 0);
+    assert_eq!(leases_after_settling([1, 1], [8, 4]), 4);
+    assert_eq!(leases_after_settling([1, 1], [1000, 0]), 12);
+    assert_eq!(leases_after_settling([1, 0], [0, 1000]), 12);
+}

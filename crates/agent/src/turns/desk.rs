@@ -21,9 +21,8 @@ use crate::inbox::{Inbox, Input};
 /// The ID that stands for a change of tenants.
 const WAKE: Id = 0;
 /// In microseconds. A ring of spans holds more than this much of a process's busiest work.
+/// Spans are tallied a round late, by when they have been written.
 const ROUND: u64 = 200_000;
-/// Spans are tallied this long after their time, by when they have been written.
-const LAG: u64 = 200_000;
 /// A tenant that rings more often in a round is not listened to for the rest of it.
 const MOST_RINGS: u32 = 1000;
 
@@ -52,6 +51,7 @@ pub struct Desk {
     /// By UUID.
     gpus: BTreeMap<String, Gpu>,
     last_id: Id,
+    tallied_at: u64,
 }
 
 fn microseconds() -> u64 {
@@ -70,6 +70,7 @@ impl Desk {
             tenants: BTreeMap::new(),
             gpus: BTreeMap::new(),
             last_id: WAKE,
+            tallied_at: 0,
         })
     }
 
@@ -175,21 +176,22 @@ impl Desk {
         }
         let folder = |id| Some(self.tenants.get(&id)?.folder.clone());
         let seconds = |microseconds: u64| microseconds as f64 / 1e6;
+        let until = std::mem::replace(&mut self.tallied_at, now);
         for (uuid, gpu) in &mut self.gpus {
-            timed.extend(gpu.replay.advance(now.saturating_sub(LAG)).into_iter().filter_map(
-                |(id, tally)| {
-                    let waits = tally
-                        .waited_behind
-                        .into_iter()
-                        .map(|(id, time)| (folder(id).unwrap_or_default(), seconds(time)));
-                    Some(Timed {
-                        gpu: uuid.clone(),
-                        folder: folder(id)?,
-                        seconds: seconds(tally.ran),
-                        waited_behind: waits.collect(),
-                    })
-                },
-            ));
+            let tallies = gpu.replay.advance(until);
+            gpu.arbiter.settle(now, |id| tallies.get(&id).map_or(0, |tally| tally.ran));
+            timed.extend(tallies.into_iter().filter_map(|(id, tally)| {
+                let waits = tally
+                    .waited_behind
+                    .into_iter()
+                    .map(|(id, time)| (folder(id).unwrap_or_default(), seconds(time)));
+                Some(Timed {
+                    gpu: uuid.clone(),
+                    folder: folder(id)?,
+                    seconds: seconds(tally.ran),
+                    waited_behind: waits.collect(),
+                })
+            }));
         }
         if !timed.is_empty() {
             self.inbox.send(Input::Timed(timed));

@@ -2,7 +2,8 @@
 //!
 //! Each has a clock that runs while it has the GPU, more slowly the more slots it holds. The tenant
 //! whose clock is furthest behind gets a lease. When that ends its gate closes, and the next begins
-//! once its queued work has drained, so the time in between is plainly its own.
+//! once its queued work has drained, so the time in between is plainly its own. Where work overlaps
+//! all the same, the time is split evenly at first, and settled once it has been measured.
 
 use gpuslice_ledger::gate::Gate;
 
@@ -40,6 +41,15 @@ impl Activity {
     }
 }
 
+/// What a tenant was charged in one round.
+#[derive(Clone, Copy, Debug, Default)]
+struct Bill {
+    charged: f64,
+    /// Of the time in which it had work queued beside others, its part and theirs.
+    own_overlap: f64,
+    others_overlap: f64,
+}
+
 #[derive(Debug)]
 struct Tenant {
     id: Id,
@@ -51,6 +61,8 @@ struct Tenant {
     /// Only for `latency`.
     budget: Option<f64>,
     has_budget: bool,
+    bill: Bill,
+    unsettled: Bill,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -72,7 +84,7 @@ enum Turn {
 pub struct Arbiter {
     tenants: Vec<Tenant>,
     turn: Turn,
-    /// The least clock among those with work. It never goes back.
+    /// The least clock among those with work. Only a refund sets it back.
     clock: f64,
     /// How far one lease moves the clock of the tenant that has that one.
     last_lease: f64,
@@ -97,6 +109,8 @@ impl Arbiter {
             served_at,
             budget,
             has_budget: budget.is_some(),
+            bill: Bill::default(),
+            unsettled: Bill::default(),
         });
     }
 
@@ -117,8 +131,7 @@ impl Arbiter {
         now: u64,
         mut look: impl FnMut(Id, bool) -> Option<Activity>,
     ) -> Option<u64> {
-        self.charge(now.saturating_sub(self.stepped_at) as f64);
-        self.stepped_at = now;
+        self.charge(now);
         let mut earliest_arrival = f64::MAX;
         for tenant in &mut self.tenants {
             let had_work = tenant.activity.has_work();
@@ -163,6 +176,23 @@ impl Arbiter {
         [turn_ends.filter(|_| least.is_some()), budget_check, alone_at].into_iter().flatten().min()
     }
 
+    /// Ends a round, and corrects the one before it by how long each tenant `ran` in that. Only
+    /// overlapping time changes hands, so a wrong or missing measurement can do little.
+    pub fn settle(&mut self, now: u64, ran: impl Fn(Id) -> u64) {
+        self.charge(now);
+        for tenant in &mut self.tenants {
+            let bill = std::mem::replace(&mut tenant.unsettled, std::mem::take(&mut tenant.bill));
+            let owed = (ran(tenant.id) as f64 - bill.charged)
+                .max(-bill.own_overlap)
+                .min(bill.others_overlap);
+            tenant.clock += owed / tenant.weight;
+            if owed < 0.0 && tenant.activity.has_work() {
+                // Or its next pause would take the refund for credit, and cancel it.
+                self.clock = self.clock.min(tenant.clock);
+            }
+        }
+    }
+
     pub fn gates(&self) -> impl Iterator<Item = (Id, Gate, Activity)> {
         self.tenants.iter().map(|tenant| (tenant.id, self.gate_of(tenant), tenant.activity))
     }
@@ -183,7 +213,8 @@ impl Arbiter {
     }
 
     /// The driver divides the time between the processes that have work queued.
-    fn charge(&mut self, elapsed: f64) {
+    fn charge(&mut self, now: u64) {
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.stepped_at, now)) as f64;
         let elapsed_shared = if self.alone.is_some() { 0.0 } else { elapsed };
         let processes: f64 = self.tenants.iter().map(|it| f64::from(it.activity.running)).sum();
         // Those that recover while idle count too, or tenants that alternate would have it all.
@@ -196,6 +227,11 @@ impl Arbiter {
             let used = elapsed_shared * f64::from(tenant.activity.running) / processes.max(1.0);
             tenant.clock = (tenant.clock + used / tenant.weight)
                 .min(self.clock + LARGEST_DEBT / tenant.weight);
+            tenant.bill.charged += used;
+            if (1.0..processes).contains(&f64::from(tenant.activity.running)) {
+                tenant.bill.own_overlap += used;
+                tenant.bill.others_overlap += elapsed_shared - used;
+            }
             if let Some(budget) = &mut tenant.budget {
                 let among = urgent_weight.max(tenant.weight);
                 *budget = (*budget + elapsed * URGENT_SHARE * tenant.weight / among - used)
