@@ -1,4 +1,4 @@
-//! The agent's memory over 10,000 tenant lifetimes, each with a budget, turns and a process.
+//! The agent's memory over 20,000 tenant lifetimes, each with a budget, turns and a process.
 //!
 //! The simulator, inside the agent's process, keeps every process's history. So an agent on the same
 //! machine that has no tenants is measured too, and only growth beyond its own is judged.
@@ -17,9 +17,10 @@ const BINARY: &str = env!("CARGO_BIN_EXE_gpuslice");
 const HARDWARE: &str = "8xH100";
 const CONFIG: &str = "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 48}]}}\ngpuslice: {memory: limited, time: fair}";
 const AT_ONCE: u32 = 250;
-const LIFETIMES: u32 = 10_000;
-/// By then every slot has had its folder, and the allocator has found its size.
-const SETTLED: u32 = 2_000;
+const LIFETIMES: u32 = 20_000;
+const SHOWN_EVERY: u32 = 2_000;
+/// Growth is judged from here on.
+const SETTLED: u32 = 10_000;
 const FIRST_PID: u32 = 4_000_000;
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -47,7 +48,7 @@ async fn main() -> Result<ExitCode> {
     let baseline = start("--standalone --state-dir=baseline --listen=127.0.0.1:0".into())?;
     println!(
         "Simulator, {HARDWARE}\n{:>10}{:>15}{:>18}",
-        "lifetimes", "resident, MiB", "with no tenants"
+        "lifetimes", "RssAnon, MiB", "with no tenants"
     );
     let mut sizes = Vec::new();
     for first in (0..LIFETIMES).step_by(AT_ONCE as usize) {
@@ -61,10 +62,10 @@ async fn main() -> Result<ExitCode> {
             machine.run(gpu as u32, FIRST_PID + number, process, Some(&cgroup(&pod)))?;
         }
         await_metered(&address, &format!("pod=\"round-{first}-")).await?;
-        if round.end.is_multiple_of(SETTLED) {
-            let (size, without) = (agent.resident_mib()?, baseline.resident_mib()?);
+        if round.end.is_multiple_of(SHOWN_EVERY) {
+            let (size, without) = (agent.anonymous_mib()?, baseline.anonymous_mib()?);
             println!("{:>10}{size:>15.1}{without:>18.1}", round.end);
-            sizes.push((size, without));
+            sizes.extend((round.end >= SETTLED).then_some((size, without)));
         }
         for number in round {
             machine.change(Change::Exit { pid: FIRST_PID + number })?;

@@ -9,9 +9,18 @@ pub struct Running(pub Child);
 
 impl Running {
     pub fn resident_mib(&self) -> Result<f64> {
+        self.mib("VmRSS:")
+    }
+
+    /// Without the pages of files, which the kernel takes back when it likes.
+    pub fn anonymous_mib(&self) -> Result<f64> {
+        self.mib("RssAnon:")
+    }
+
+    fn mib(&self, field: &str) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
-        Ok(kib.context("no VmRSS")?.trim().parse::<f64>()? / 1024.0)
+        let kib = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
+        Ok(kib.with_context(|| format!("no {field}"))?.trim().parse::<f64>()? / 1024.0)
     }
 }
 

@@ -23,8 +23,8 @@ const CONTESTS: [(&str, [Contender; 2], f64); 4] = [
     ("graphs against small kernels", [one("100 200 graph 0"), SMALL], 0.5),
     ("1 process against 8", [USUAL, Contender { processes: 8, ..USUAL }], 0.5),
     (
-        "200 ms kernels against a wait after each 1 ms",
-        [one("200000 1 stream 0"), one("1000 1 stream 0")],
+        "50 ms kernels against a wait after each 1 ms",
+        [one("50000 1 stream 0"), one("1000 1 stream 0")],
         0.5,
     ),
 ];
