@@ -1,16 +1,22 @@
 //! The arbiter's promises, against made-up tenants on a made-up clock. Times are microseconds.
 #![cfg(test)]
 
+use std::collections::BTreeMap;
+
 use gpuslice_core::tenancy::terms::Priority::{self, Batch, Latency, Normal};
 use gpuslice_core::turns::arbiter::{
     ALONE_AFTER, Activity, Arbiter, LEASE, LONGEST_DRAIN, LONGEST_WAIT,
 };
+use gpuslice_core::turns::replay::Tally;
 use gpuslice_ledger::gate::Gate;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 const STEP: u64 = 500;
 const SECOND: u64 = 1_000_000;
+const ROUND: u64 = 200_000;
+/// Where work overlaps, each has the GPU for this long in turn, or until its kernel ends.
+const SLICE: u64 = 2000;
 
 /// Launches one kernel at a time from `starts_at` on, with a pause after each.
 #[derive(Clone, Debug)]
@@ -34,6 +40,10 @@ struct Outcome {
     last_gate: Gate,
 }
 
+fn tallies(ran: impl Iterator<Item = u64>) -> BTreeMap<u64, Tally> {
+    (0..).zip(ran.map(|ran| Tally { ran, ..Tally::default() })).collect()
+}
+
 /// Steps the arbiter only when something changes or it asks. Panics if the GPU idles with work waiting.
 fn simulate(tenants: &[Tenant], counted_from: u64, until: u64) -> Vec<Outcome> {
     let (mut arbiter, mut outcomes) = (Arbiter::default(), vec![Outcome::default(); tenants.len()]);
@@ -41,7 +51,12 @@ fn simulate(tenants: &[Tenant], counted_from: u64, until: u64) -> Vec<Outcome> {
     // The work left of its kernel, and since when its next has been ready.
     let mut states: Vec<_> = tenants.iter().map(|it| (0.0, it.starts_at)).collect();
     let (mut told, mut due) = (Vec::new(), None);
+    let (mut this_round, mut last_round) = (vec![0.0; tenants.len()], Vec::new());
     for now in (0..until).step_by(STEP as usize) {
+        if now.is_multiple_of(ROUND) {
+            arbiter.settle(now, &tallies(last_round.into_iter().map(|ran: f64| ran as u64)));
+            last_round = std::mem::replace(&mut this_round, vec![0.0; tenants.len()]);
+        }
         let activity = |((left, ready_at), outcome): (&(f64, u64), &Outcome)| {
             let is_ready = *left <= 0.0 && now >= *ready_at;
             let is_open = outcome.last_gate != Gate::Closed;
@@ -69,14 +84,15 @@ fn simulate(tenants: &[Tenant], counted_from: u64, until: u64) -> Vec<Outcome> {
                 };
             }
         }
-        let running = states.iter().filter(|(left, _)| *left > 0.0).count() as f64;
-        assert!(running > 0.0 || activities.iter().all(|it| !it.has_work()), "idle at {now}");
-        for ((left, ready_at), (outcome, tenant)) in
-            states.iter_mut().zip(outcomes.iter_mut().zip(tenants)).filter(|(it, _)| it.0 > 0.0)
-        {
-            *left -= STEP as f64 / running;
-            *ready_at = now + STEP + tenant.pause;
-            outcome.ran += if now >= counted_from { STEP as f64 / running } else { 0.0 };
+        let running: Vec<_> = (0..tenants.len()).filter(|at| states[*at].0 > 0.0).collect();
+        assert!(!running.is_empty() || activities.iter().all(|it| !it.has_work()), "idle at {now}");
+        let turn = |at: &usize| tenants[*at].kernel.min(SLICE) as f64;
+        let all_turns: f64 = running.iter().map(turn).sum();
+        for at in running {
+            let ran = STEP as f64 * turn(&at) / all_turns;
+            states[at] = (states[at].0 - ran, now + STEP + tenants[at].pause);
+            this_round[at] += ran;
+            outcomes[at].ran += if now >= counted_from { ran } else { 0.0 };
         }
     }
     outcomes
@@ -174,29 +190,41 @@ fn a_lone_tenant_is_free_until_another_has_work() {
     assert!(gates(2 * SECOND + 2 * STEP).contains(&Gate::Closed));
 }
 
+#[test]
+fn long_kernels_gain_nothing_from_overlapping_short_ones() {
+    for kernel in [50_000, 200_000, 500_000] {
+        let tenants = [Tenant { kernel, ..busy(1, Normal) }, busy(1, Normal)];
+        let share = shares(&tenants, 0, 40 * SECOND)[0];
+        assert!((49..=51).contains(&share), "{share} with kernels of {kernel}");
+    }
+}
+
 /// How many leases in a row the second tenant gets after a round with `running` processes of each,
-/// in which they are found to have `ran` so long.
-fn leases_after_settling(running: [u32; 2], ran: [u64; 2]) -> u64 {
-    const ROUND: u64 = 12 * LEASE;
-    let mut arbiter = Arbiter::default();
+/// for which the replay says that they `ran` so many leases.
+fn leases_after_settling(running: [u32; 2], ran: &[u64]) -> usize {
+    let (mut arbiter, round) = (Arbiter::default(), 12 * LEASE);
     (0..2).for_each(|id| arbiter.join(id, 1, Normal));
     arbiter.step(0, |id, _| Some(Activity { running: running[id as usize], is_waiting: true }));
-    arbiter.settle(ROUND, |_| 0);
-    arbiter.settle(ROUND, |id| ran[id as usize] * LEASE);
+    arbiter.settle(round, &BTreeMap::new());
+    arbiter.settle(round, &tallies(ran.iter().map(|leases| leases * LEASE)));
     let is_the_seconds = |lease: &u64| {
-        // Each pauses first, as one that waits for its kernels does.
-        let now = ROUND + lease * LEASE;
-        arbiter.step(now, |_, _| Some(Activity::default()));
-        arbiter.step(now, |_, _| Some(Activity { running: 0, is_waiting: true }));
+        let waiting = Activity { running: 0, is_waiting: true };
+        // The second pauses first, as one that waits for its kernels does.
+        let now = round + lease * LEASE;
+        arbiter.step(now, |id, _| Some(if id == 0 { waiting } else { Activity::default() }));
+        arbiter.step(now, |_, _| Some(waiting));
         arbiter.gates().any(|(id, gate, _)| id == 1 && gate == Gate::Paced)
     };
-    (0..100).take_while(is_the_seconds).count() as u64
+    (0..100).take_while(is_the_seconds).count()
 }
 
 #[test]
-fn overlapping_time_is_settled_by_what_was_measured_and_no_other_time_is() {
-    assert_eq!(leases_after_settling([1, 1], [6, 6]), 0);
-    assert_eq!(leases_after_settling([1, 1], [8, 4]), 4);
-    assert_eq!(leases_after_settling([1, 1], [1000, 0]), 12);
-    assert_eq!(leases_after_settling([1, 0], [0, 1000]), 12);
+fn only_overlapping_time_that_the_replay_covers_is_settled() {
+    let (overlapping, apart) = ([1, 1], [1, 0]);
+    let unsettled = |running| leases_after_settling(running, &[]);
+    assert_eq!(unsettled(overlapping), 0);
+    assert!(leases_after_settling(overlapping, &[8, 4]) >= 3);
+    assert_eq!(leases_after_settling(overlapping, &[12, 0]), 0);
+    assert_eq!(leases_after_settling(overlapping, &[6, 3, 3]), 0);
+    assert_eq!(leases_after_settling(apart, &[1000, 1]), unsettled(apart));
 }

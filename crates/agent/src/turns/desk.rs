@@ -179,7 +179,7 @@ impl Desk {
         let until = std::mem::replace(&mut self.tallied_at, now);
         for (uuid, gpu) in &mut self.gpus {
             let tallies = gpu.replay.advance(until);
-            gpu.arbiter.settle(now, |id| tallies.get(&id).map_or(0, |tally| tally.ran));
+            gpu.arbiter.settle(now, &tallies);
             timed.extend(tallies.into_iter().filter_map(|(id, tally)| {
                 let waits = tally
                     .waited_behind

@@ -3,11 +3,14 @@
 //! Each has a clock that runs while it has the GPU, more slowly the more slots it holds. The tenant
 //! whose clock is furthest behind gets a lease. When that ends its gate closes, and the next begins
 //! once its queued work has drained, so the time in between is plainly its own. Where work overlaps
-//! all the same, the time is split evenly at first, and settled once it has been measured.
+//! all the same, the time is split evenly by process at first, and settled later by the replay.
+
+use std::collections::BTreeMap;
 
 use gpuslice_ledger::gate::Gate;
 
 use super::Id;
+use super::replay::Tally;
 use crate::tenancy::terms::Priority;
 
 pub const LEASE: u64 = 16_000;
@@ -17,6 +20,7 @@ pub const LONGEST_DRAIN: u64 = 20_000;
 pub const LONGEST_WAIT: u64 = 2_000_000;
 /// Nobody's debt is remembered beyond this much GPU time.
 const LARGEST_DEBT: f64 = 10_000_000.0;
+const LARGEST_REFUND: f64 = 200_000.0;
 /// A tenant is alone once no other has had work for this long.
 pub const ALONE_AFTER: u64 = 1_000_000;
 /// What a slot weighs, against 1 for a `batch` one.
@@ -45,6 +49,7 @@ impl Activity {
 #[derive(Clone, Copy, Debug, Default)]
 struct Bill {
     charged: f64,
+    was_free: bool,
     /// Of the time in which it had work queued beside others, its part and theirs.
     own_overlap: f64,
     others_overlap: f64,
@@ -63,6 +68,8 @@ struct Tenant {
     has_budget: bool,
     bill: Bill,
     unsettled: Bill,
+    /// GPU time that it will not be charged for. It lapses after an idle round.
+    refund: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -84,7 +91,7 @@ enum Turn {
 pub struct Arbiter {
     tenants: Vec<Tenant>,
     turn: Turn,
-    /// The least clock among those with work. Only a refund sets it back.
+    /// The least clock among those with work. It never goes back.
     clock: f64,
     /// How far one lease moves the clock of the tenant that has that one.
     last_lease: f64,
@@ -111,6 +118,7 @@ impl Arbiter {
             has_budget: budget.is_some(),
             bill: Bill::default(),
             unsettled: Bill::default(),
+            refund: 0.0,
         });
     }
 
@@ -176,19 +184,27 @@ impl Arbiter {
         [turn_ends.filter(|_| least.is_some()), budget_check, alone_at].into_iter().flatten().min()
     }
 
-    /// Ends a round, and corrects the one before it by how long each tenant `ran` in that. Only
-    /// overlapping time changes hands, so a wrong or missing measurement can do little.
-    pub fn settle(&mut self, now: u64, ran: impl Fn(Id) -> u64) {
+    /// Ends a round, and corrects the one before it by its `tallies`, within the time that overlapped.
+    /// A round stands if they cover other time than was charged: a lone tenant's, or an outsider's,
+    /// or none of a tenant's that overlapped.
+    pub fn settle(&mut self, now: u64, tallies: &BTreeMap<Id, Tally>) {
         self.charge(now);
+        let ran = |id| tallies.get(&id).map_or(0.0, |tally| tally.ran as f64);
+        let is_covered = |Tenant { id, unsettled, .. }: &Tenant| {
+            !unsettled.was_free && (unsettled.own_overlap == 0.0 || ran(*id) > 0.0)
+        };
+        let is_comparable = self.tenants.iter().all(is_covered)
+            && tallies.keys().all(|id| self.tenants.iter().any(|tenant| tenant.id == *id));
         for tenant in &mut self.tenants {
             let bill = std::mem::replace(&mut tenant.unsettled, std::mem::take(&mut tenant.bill));
-            let owed = (ran(tenant.id) as f64 - bill.charged)
-                .max(-bill.own_overlap)
-                .min(bill.others_overlap);
-            tenant.clock += owed / tenant.weight;
-            if owed < 0.0 && tenant.activity.has_work() {
-                // Or its next pause would take the refund for credit, and cancel it.
-                self.clock = self.clock.min(tenant.clock);
+            if tenant.unsettled.charged == 0.0 && !tenant.activity.has_work() {
+                tenant.refund = 0.0;
+            } else if is_comparable {
+                let owed =
+                    (ran(tenant.id) - bill.charged).max(-bill.own_overlap).min(bill.others_overlap);
+                let balance = owed - tenant.refund;
+                tenant.clock += balance.max(0.0) / tenant.weight;
+                tenant.refund = (-balance).clamp(0.0, LARGEST_REFUND);
             }
         }
     }
@@ -225,9 +241,12 @@ impl Arbiter {
             self.tenants.iter().filter(|it| is_refilling(it)).map(|it| it.weight).sum();
         for tenant in &mut self.tenants {
             let used = elapsed_shared * f64::from(tenant.activity.running) / processes.max(1.0);
-            tenant.clock = (tenant.clock + used / tenant.weight)
+            let refunded = used.min(tenant.refund);
+            tenant.refund -= refunded;
+            tenant.clock = (tenant.clock + (used - refunded) / tenant.weight)
                 .min(self.clock + LARGEST_DEBT / tenant.weight);
             tenant.bill.charged += used;
+            tenant.bill.was_free |= self.alone.is_some();
             if (1.0..processes).contains(&f64::from(tenant.activity.running)) {
                 tenant.bill.own_overlap += used;
                 tenant.bill.others_overlap += elapsed_shared - used;
